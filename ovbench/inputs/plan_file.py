@@ -10,8 +10,9 @@ from ovbench.inputs.text import read_user_text
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_NESTING, MAX_PLAN_BYTES, TOO_DEEP, is_too_deep, levels_of
 from ovbench.schema.options import OPTIONS, Option
-from ovbench.schema.plan import Plan, parse_plan, split_label
+from ovbench.schema.plan import Plan, parse_plan, split_label, with_paths_in_rules
 
+_PATHS_IN_RULES = ("model", "models", "draft_model", "lora")
 # A dotted key with too many parts. tomllib takes memory by the square of their number, so this is looked for
 # before the file is parsed.
 _DEEP_KEY = re.compile(
@@ -39,9 +40,10 @@ def read_plan(path: Path, overrides: Mapping[str, object] | None = None) -> Plan
     _refuse_options_under_a_table(path, table)
 
     try:
-        return parse_plan({**values, **overrides}, name=lambda key: f'"{key}"')
+        plan = parse_plan({**values, **overrides}, name=lambda key: f'"{key}"')
     except InputError as error:
         raise InputError(f"{path}: {error.cause}", error.fix) from None
+    return with_paths_in_rules(plan, _PATHS_IN_RULES, lambda typed: _beside_the_plan(typed, path.parent))
 
 
 def _parse_toml(text: str, path: Path) -> dict[str, object]:
@@ -105,16 +107,22 @@ def _resolve_paths(option: Option, value: object, folder: Path) -> object:
 
 
 def _resolve_path(option: Option, value: object, folder: Path) -> object:
-    """Put the plan's folder before a path that exists in it. A LABEL= before the path is kept.
-
-    Any other value stays as it is, since it may be a Hub id, a suite or a path from the working directory.
-    """
+    """Look for one path in the plan's folder. A LABEL= before the path is kept."""
     if not isinstance(value, str):
         return value
     label = None
     path = value
     if option.is_labelled:
         label, path = split_label(value)
-    if path and folder != Path() and os.path.exists(folder / path):  # noqa: PTH110
-        path = str(folder / path)
+    path = _beside_the_plan(path, folder)
     return f"{label}={path}" if label else path
+
+
+def _beside_the_plan(path: str, folder: Path) -> str:
+    """Put the plan's folder before a path that exists in it.
+
+    Any other value stays as it is, since it may be a Hub id, a suite or a path from the working directory.
+    """
+    if path and folder != Path() and os.path.exists(folder / path):  # noqa: PTH110
+        return str(folder / path)
+    return path

@@ -7,7 +7,7 @@ are pydantic validators. Their errors complete the sentence "It ...", which `_ex
 import difflib
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
@@ -320,6 +320,27 @@ class Plan(Frozen):
                     f"{option_name(key)} and --set {property_name} set the same thing.\nKeep one of them."
                 )
         return self
+
+
+def with_paths_in_rules(plan: Plan, keys: Collection[str], rewrite: Callable[[str], str]) -> Plan:
+    """Rewrite the paths that the plan's exclude rules give for these keys, so that they go on matching.
+
+    Whoever rewrites the paths of models or adapters has to do this too. A value without a slash stays as it
+    is, since it matches by name, wherever the folder lies.
+    """
+
+    def rewritten(value: Scalar) -> Scalar:
+        is_path = isinstance(value, str) and ("/" in value or os.sep in value)
+        return rewrite(str(value)) if is_path else value
+
+    rules = []
+    for rule in plan.exclude:
+        new_rule = dict(rule)
+        for key, values in rule.items():
+            if key.replace("-", "_") in keys:
+                new_rule[key] = tuple(rewritten(value) for value in values)
+        rules.append(new_rule)
+    return plan.model_copy(update={"exclude": tuple(rules)})
 
 
 def split_label(argument: str) -> tuple[str | None, str]:

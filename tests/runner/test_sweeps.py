@@ -7,6 +7,7 @@ import shutil
 import sys
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -16,6 +17,7 @@ from ovbench.analysis.comparison import ran_side_by_side
 from ovbench.analysis.matching import matches_within
 from ovbench.features.compare.gate import Criteria
 from ovbench.features.compare.run import compare_sides
+from ovbench.features.fleet.packing import pack
 from ovbench.inputs.plan_file import read_plan
 from ovbench.pipelines.text.run import PIPELINE
 from ovbench.report.results import analysis_of
@@ -24,6 +26,7 @@ from ovbench.runner.dry_run import forecast
 from ovbench.runner.run import RunRequest
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.plan import parse_plan
+from ovbench.schema.progress import Progress
 from ovbench.schema.record import FORMAT_VERSION
 from tests.commands import stored_trials
 
@@ -378,6 +381,28 @@ def test_exclusions_and_impossible_combinations_in_a_dry_run(plan_of, scripted_r
             forecast(
                 RunRequest(plan_of(text.replace("threads = 1, batch = 4", wrong)), runtime=scripted_runtime)
             )
+
+
+@pytest.mark.parametrize("on_a_fleet", [False, True])
+@pytest.mark.parametrize("working_folder", [".", "plans"])
+@pytest.mark.parametrize("typed", ["a/m", "./a/m", "a/m/"])
+def test_a_rule_excludes_a_model_by_its_path_from_any_folder(
+    tmp_path, monkeypatch, scripted_ir, scripted_runtime, typed, working_folder, on_a_fleet
+):
+    for name in ("a/m", "b/a/m"):
+        shutil.copytree(scripted_ir, tmp_path / "plans" / name)
+    (tmp_path / "plans/plan.toml").write_text(f"""
+        models = ["first={typed}", "second=b/a/m"]
+        prompt = "Hi"
+        threads = [1, 2]
+        exclude = [{{ model = "{typed}", threads = 2 }}]
+    """)
+    monkeypatch.chdir(tmp_path / working_folder)
+    plan = read_plan(Path(os.path.relpath(tmp_path / "plans/plan.toml")))
+    if on_a_fleet:
+        plan = pack(plan, (), scripted_runtime, Progress()).plan
+    ahead = forecast(RunRequest(plan, runtime=scripted_runtime))
+    assert {case["case"] for case in ahead.cases} == {"first", "second 1 thread", "second 2 threads"}
 
 
 def test_a_plan_with_too_many_cases_is_refused_before_anything_is_looked_up(scripted_runtime):

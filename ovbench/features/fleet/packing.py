@@ -23,7 +23,7 @@ from ovbench.runner.schedule import ROUNDS_FOR_SEVERAL_CASES, budget_s
 from ovbench.schema.address import is_address
 from ovbench.schema.case import Workload
 from ovbench.schema.errors import InputError
-from ovbench.schema.plan import NONE, Plan, split_label
+from ovbench.schema.plan import NONE, Plan, split_label, with_paths_in_rules
 from ovbench.schema.progress import Progress
 
 
@@ -77,6 +77,7 @@ def _plan_for_hosts(plan: Plan) -> Plan:
     reference = plan.reference
     if reference:
         reference = _portable(reference)
+    plan = with_paths_in_rules(plan, ("model", "models", "draft_model"), _portable)
     rounds = plan.rounds
     has_length = plan.rounds or plan.duration or budget_s(plan)
     if not has_length:
