@@ -149,6 +149,9 @@ class Notes:
         `ask` takes a Probe, and changes to its Workload as keywords. `breakers` are the keys of LOOP_BREAKERS
         to try on an answer that loops.
         """
+        if not self.answers:
+            self.skip("no prompt fits the context", "answers")
+            return
         bad = bad_answers(self.answers)
         prompts_tried = f"{counted(len(self.answers), 'prompt')} tried"
         if self.explains_bad_answers:

@@ -118,3 +118,10 @@ def test_a_loop_behind_a_server_is_tried_with_sampling():
     diagnosis = examined("plain", answer="And so" + " on and" * 80)
     assert [one.change for one in diagnosis.experiments] == ["--temperature 0.7"] * 2
     assert codes(diagnosis) == ["warning unexplained"]
+
+
+def test_answers_do_not_pass_where_no_prompt_fitted_the_context():
+    diagnosis = examined("vllm", context=10)
+    assert set(codes(diagnosis)) == {"error context-overflow"}
+    (answers,) = [check for check in diagnosis.checks if check.name == "answers"]
+    assert (answers.status, answers.detail) == ("not checked", "no prompt fits the context")
