@@ -364,7 +364,7 @@ RUNTIME = (
     ),
     Option(
         "compile_cache",
-        "Load with no compile cache (default), an empty one or a full one.",
+        "Load with no compile cache (default), an empty one, or one that is filled first.",
         metavar="off|cold|warm",
         is_list=True,
         is_load_time=True,

@@ -53,8 +53,8 @@ PREFIX_CACHE_HIT = Code(
     "prefix-cache-hit",
     "warning",
     "figures",
-    "The prompt came from the cache, so TTFT does not include reading it. It is only info where "
-    "`--prefix-cache` asked for that.",
+    "The prompt came from the cache, so TTFT does not include reading it. The severity is info instead of "
+    "warning where `--prefix-cache` asked for that.",
     "Compare this TTFT only with other warm ones.",
 )
 SHORT_OUTPUT = Code(
