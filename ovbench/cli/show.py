@@ -125,7 +125,7 @@ def _show_sections(sections: Sequence[Section]) -> None:
     for section in sections:
         for table in section.tables:
             shortened = replace(table, cells=table.cells[:_MOST_LINES])
-            _show_numbering_long_names(shortened, case_numbers)
+            _show_table_of_cases(shortened, case_numbers)
             _show_omitted_count(len(table.cells) - _MOST_LINES, "row")
         show_paragraph(section.legend, style="dim")
 
@@ -148,7 +148,7 @@ def _show_omitted_count(count: int, noun: str) -> None:
         print_text(f"... and {counted(count, f'more {noun}')} in the report.")
 
 
-def _show_numbering_long_names(table: Table, case_numbers: dict[str, int]) -> None:
+def _show_table_of_cases(table: Table, case_numbers: dict[str, int]) -> None:
     """Print a table, with numbers for the cases if their names would leave no room for the figures.
 
     Each name is listed with its number once. `case_numbers` holds the numbers from earlier tables, by name,
@@ -207,11 +207,11 @@ def _column_widths(table: Table, *, stack_headings: bool) -> list[int]:
 def show_table(table: Table, *, stack_headings: bool = True, stderr: bool = False) -> None:
     """Print a table so that no figure is ever cut.
 
-    A table that is too wide continues in another below it, which repeats the leading columns of text.
+    A table that is too wide continues in another below it, which repeats the first few columns of text.
     """
     repeated = _count_leading(not is_numeric for is_numeric in table.numeric[:_MOST_REPEATED_COLUMNS])
     room = console(stderr=stderr).width
-    # A column of text that is wider than this gets wrapped.
+    # A column of text that is wider than this gets wrapped. `print_table` never wraps a numeric one.
     widest = room // 3
     widths = [min(width, widest) for width in _column_widths(table, stack_headings=stack_headings)]
     headings = ["\n".join(_heading_lines(heading, stack_headings)) for heading in table.headings]
@@ -220,23 +220,23 @@ def show_table(table: Table, *, stack_headings: bool = True, stderr: bool = Fals
         lines = []
         for line in table.cells:
             lines.append([line[column] for column in columns])
-        unwrapped = [headings[column] for column in columns[repeated:] if widths[column] < widest]
+        unwrapped_headings = [headings[column] for column in columns[repeated:] if widths[column] < widest]
         padded_width = sum(widths[column] + 2 for column in columns)
         print_text("", stderr=stderr)
         print_table(
             [headings[column] for column in columns],
             lines,
             right=[headings[column] for column in columns if table.numeric[column]],
-            whole=unwrapped,
+            whole=unwrapped_headings,
             dense=len(columns) > _MOST_PADDED_COLUMNS or padded_width > room,
             stderr=stderr,
         )
 
 
 def _split_columns(widths: Sequence[int], repeated: int, room: int) -> list[list[int]]:
-    """Return the column indices of each of the tables that together fit the width `room`.
+    """Split columns into tables that each fit the width `room`, and return each table's column indices.
 
-    The first `repeated` columns are in every table.
+    The first `repeated` columns are in every table. Each has at least one more, even if that overflows.
     """
     tables = []
     columns = list(range(repeated))
@@ -252,7 +252,7 @@ def _split_columns(widths: Sequence[int], repeated: int, room: int) -> list[list
 
 
 def show_paragraph(text: str, *, style: str = "", indent: int = 0, stderr: bool = False) -> None:
-    """Print a text wrapped to the width of the terminal."""
+    """Print a text wrapped to the width of the terminal, with escapes for what it cannot show."""
     terminal = console(stderr=stderr)
     for line in as_shown(text, stderr=stderr).wrap(terminal, terminal.width - indent):
         print_text(" " * indent + line.plain.rstrip(), style=style, stderr=stderr)
@@ -268,7 +268,7 @@ def show_findings(findings: Sequence[Finding], *, stderr: bool = False) -> None:
 
 def _show_remedy(lines: Sequence[str], *, stderr: bool = False) -> None:
     for line in lines:
-        # A command is not wrapped, so that it can be pasted.
+        # The commands in remedies are ours. `print_text` does not wrap one, so that it can be pasted.
         if line.startswith("ovbench "):
             print_text(f"    {line}", stderr=stderr)
         else:

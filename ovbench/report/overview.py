@@ -5,7 +5,9 @@ lengths), and one of those rows, its `lead`, stands for it here. Only the time t
 column for each workload. With --columns, the user chooses the keys instead.
 
 "Line" always means a line of this table, and "row" a row of the result. A case is `ranked` if it ran the
-workloads that the cases share.
+workloads that the cases share. A `CaseSummary` has the case's rows in `side.rows`, the first in `first`,
+and in `leads` the row for each headline figure. Those are the figures by which cases are compared, and the
+main one among them ranks the cases. `row["workload"]` is a workload's name, and `row.workload` the workload.
 """
 
 from collections.abc import Iterator, Sequence
@@ -99,7 +101,7 @@ def overview_of(subject: Subject, parts: Sequence[Part]) -> Overview | None:
     csv_columns = list(zip(*lines, strict=True))
     table_columns = csv_columns
     if not subject.columns:
-        # Empty columns are dropped everywhere, and those that are not `is_usual` stay only in the records.
+        # Empty columns are dropped everywhere. A minor one, which is not `is_usual`, stays only in the CSV.
         csv_columns = [column for column in csv_columns if _has_content(column)]
         table_columns = [column for column in csv_columns if column[0].is_usual]
     legend = _legend(subject, ttft, lines, table_columns)
@@ -155,10 +157,10 @@ def _ttft_columns(summaries: Sequence[CaseSummary]) -> _TtftColumns:
 
 
 def _workload_name(row: SpeedRow) -> str:
-    length = row.workload.input_tokens
+    asked_length = row.workload.input_tokens
     # A prompt that was made to a length has a name such as "in1024".
-    if row["workload"] == f"in{length}":
-        return f"{length:,}-token"
+    if row["workload"] == f"in{asked_length}":
+        return f"{asked_length:,}-token"
     return excerpt(row["workload"], _LONGEST_WORKLOAD_NAME)
 
 
@@ -180,7 +182,7 @@ def figure_cell(row: SpeedRow | None, key: str) -> Cell:
 
 
 def _case_cells(summary: CaseSummary, keys: Sequence[str], ttft: _TtftColumns) -> Iterator[Cell]:
-    """Yield a case's cells for these keys. Memory is its highest in any row, and TTFT may take several."""
+    """Yield a case's cells for these keys. Memory is its highest in any row, and TTFT may fill several."""
     for key in keys:
         metric = metric_of(key)
         if key == "ttft_ms":
@@ -224,7 +226,7 @@ def _requested_lines(
             if key in whole_case_cells:
                 line.append(whole_case_cells[key])
             elif not is_key(key):
-                # This result lacks that figure of a whole case, as a single case lacks a speed-up.
+                # No row has it, so it is a missing figure of a whole case, like a lone case's speed-up.
                 line.append(figure_cell(None, key))
             elif row:
                 line.append(_workload_cell(row, key, summary))
@@ -289,7 +291,7 @@ def _speed_keys(kind: Kind) -> list[str]:
     for metric in trial_metrics(kind):
         if (metric.in_overview or metric.headline) and metric.key != main:
             keys.append(metric.key)
-    # The column of the main figure's interval follows.
+    # That puts it next to the column of its interval, which `_default_cells` adds.
     return [*keys, main]
 
 
@@ -359,7 +361,11 @@ def _has_estimate(line: Sequence[Cell]) -> bool:
 
 
 def _default_notes(summaries: Sequence[CaseSummary]) -> Iterator[str]:
-    """Yield the notes on the default columns: the interval, the speed-up and the verdict."""
+    """Yield the caveats that apply to the default columns.
+
+    They concern the interval, measured time that was set aside since other work disturbed it, the verdict,
+    cases with other prompts, and the speed-up. Each round measures a case in a fresh process.
+    """
     comparisons = []
     rows: list[SpeedRow] = []
     for summary in summaries:

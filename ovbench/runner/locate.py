@@ -1,13 +1,16 @@
-"""Find what a plan names: its models and its LoRA adapters. Make the workloads for that kind of model.
+"""Find what a plan names: its models and its LoRA adapters. Make the workloads that suit those models.
 
 A workload is what is asked of a loaded model, such as a prompt with its lengths. No weights are fetched yet.
-A pipeline is the code for one kind of model, and `runs_in_worker` is false for a model on a server.
+A pipeline is the code for one kind of model, such as speech, and all models of a plan must share one. A
+`Source` says where a model is. Its `runs_in_worker` is false for a model on a server. In a list of draft
+models or adapters, NONE asks for a case without one.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ovbench.models.adapter import locate_adapter
 from ovbench.models.resolve import locate_for
 from ovbench.models.source import Source
 from ovbench.runner.kinds import checked_kinds
@@ -34,6 +37,8 @@ def locate_inputs(plan: Plan, workloads: Sequence[Workload] | None = None) -> Lo
 
     A caller may bring `workloads` instead. Unless those have recordings or documents, every model has to be a
     language model. If all models are on servers, no draft models or adapters are looked for.
+
+    Raise InputError if the plan is too large, or if its models and options are for different kinds.
     """
     least_workloads = len(workloads) if workloads else 1
     refuse_too_many(plan, least_workloads)
@@ -57,7 +62,10 @@ def locate_inputs(plan: Plan, workloads: Sequence[Workload] | None = None) -> Lo
 
 
 def _locate_models(plan: Plan, *, any_kind: bool, to_rerank: bool = False) -> dict[str, Source]:
-    """Find the plan's models. Without `any_kind`, they have to be language models."""
+    """Find the plan's models, each given as MODEL or LABEL=MODEL.
+
+    Without `any_kind`, they have to be language models. `to_rerank` has them taken as rerankers.
+    """
     sources = {}
     for model in plan.models:
         _, typed = split_label(model)
@@ -79,9 +87,8 @@ def _locate_drafts(plan: Plan, models: dict[str, Source]) -> dict[str, Source]:
 
 
 def _locate_adapters(plan: Plan) -> dict[str, tuple[Adapter, Path]]:
+    """Check the LoRA adapters, which are local files. `lora_alpha` replaces each one's own scale."""
     named = [typed for typed in plan.lora if typed.lower() != NONE]
     if not named:
         return {}
-    from ovbench.models.adapter import locate_adapter
-
     return {typed: locate_adapter(typed, plan.lora_alpha) for typed in named}

@@ -1,8 +1,9 @@
 """The findings about the hosts of a fleet: that one failed or left, or that they differ in their software.
 
 A finding is a note in the report, and a `Code` is one kind of finding. An assignment is one share on one
-host. A share is the part of a sweep's cases that one host measures. Without --share, that is all of them, and
-the share's name is empty.
+host. A share is the part of a sweep's cases that one host measures, named like "weights int4". Without
+--share, that is all of them, and the share's name is empty. The second argument of `Code.finding` replaces
+the code's own remedy.
 """
 
 from collections import defaultdict
@@ -59,23 +60,23 @@ def merged_across_hosts(findings_by_host: Iterable[tuple[str, Sequence[Finding]]
         yield finding.model_copy(update={"message": message, "evidence": evidence})
 
 
-def host_failed(share: str, error: OvbenchError, *, missed: bool) -> Finding:
-    """Report that a host could not measure a share. `missed` says that no identical host took over."""
+def host_failed(share: str, error: OvbenchError, *, leaves_work: bool) -> Finding:
+    """Report that a host could not measure a share. `leaves_work` says that no identical host took over."""
     if share:
         message = f"The cases with {share} were not measured: {error.cause}"
     else:
         message = f"The plan was not measured: {error.cause}"
-    if not missed:
+    if not leaves_work:
         return HOST_FAILED.with_severity("warning").finding(message, error.fix)
     remedy = f"{error.fix} Then give the same command with --resume.".strip()
     return HOST_FAILED.with_severity("error").finding(message, remedy)
 
 
-def hosts_lost(names: Collection[str], *, missed: bool) -> Finding:
-    """Report that hosts have left. `missed` says that work is left which no other host could take over."""
+def hosts_lost(names: Collection[str], *, leaves_work: bool) -> Finding:
+    """Report that hosts have left. `leaves_work` says that no other host could take all their cases over."""
     hosts = _listed(names) or "A host"
     loss = f"{hosts} left the fleet."
-    if missed:
+    if leaves_work:
         message = f"{loss} Some cases are left unmeasured; the trials so far are stored."
         return HOST_LOST.finding(message, hosts=sorted(names))
     message = f"{loss} Identical hosts measured what was left; the trials so far are stored."
@@ -100,16 +101,20 @@ def host_differences(record: RunRecord, assignments: Sequence[Assignment]) -> It
 
 
 def _software_of(assignment: Assignment, record: RunRecord) -> Iterator[tuple[str, str]]:
-    """Yield subjects and values for one host's share: its GenAI releases, and the hash of each export."""
+    """Yield subjects and values for one host's share: its GenAI releases, and the hash of each export.
+
+    A host has several environments under --python. A case's label names its model.
+    """
     environments = [record.environments[key] for key in assignment.environment_ids]
     releases = {str(environment.versions.get("openvino-genai")) for environment in environments}
     yield "OpenVINO GenAI", " and ".join(sorted(releases))
     for case_id in assignment.case_ids:
         case = record.cases[case_id]
         if case.model.recipe:
-            recipe = as_options(case.model.recipe).removeprefix("--weights ")
+            recipe = as_options(case.model.recipe).removeprefix("--weights ")  # Such as "int4 --symmetric".
             yield f"the {recipe} export of {case.label}", str(case.model.content_hash)
 
 
 def _listed(names: Collection[str]) -> str:
+    """Name the first few hosts and count the others. Without names, the text is empty."""
     return listed(sorted(names), _MOST_NAMED_HOSTS)

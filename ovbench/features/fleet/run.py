@@ -299,9 +299,9 @@ class _Coordinator:
         if self._job.shared_by:
             gone_names = self._lost_names - {member.name for member in self._hosts}
             if orphaned or gone_names:
-                findings.append(hosts_lost(gone_names, missed=bool(orphaned)))
+                findings.append(hosts_lost(gone_names, leaves_work=bool(orphaned)))
         elif orphaned:
-            findings.append(hosts_lost(orphaned, missed=True))
+            findings.append(hosts_lost(orphaned, leaves_work=True))
         self._recorder.close(findings, hosts_missing=bool(orphaned))
 
     def _raise_why_nothing_ran(self) -> NoReturn:
@@ -319,7 +319,7 @@ class _Coordinator:
         findings_by_host = []
         for attempt, error in self._errors.items():
             # Another host can take over a share, but not a survey.
-            is_missed = attempt.share is None or attempt.share in unfinished_shares
-            finding = host_failed(attempt.share or EVERYTHING, error, missed=is_missed)
+            leaves_work = attempt.share is None or attempt.share in unfinished_shares
+            finding = host_failed(attempt.share or EVERYTHING, error, leaves_work=leaves_work)
             findings_by_host.append((attempt.host_name, [finding]))
         return list(merged_across_hosts(findings_by_host))

@@ -57,10 +57,12 @@ class HarnessTask:
         members = self.loaded["tasks"].values()
         random.seed(_SEED)
         for task in members:
+            # As in lm-eval's own command, a task that sets no number of examples gets none.
             task.set_config(key="num_fewshot", value=task.get_config("num_fewshot") or 0)
             task.set_fewshot_seed(seed=_FEWSHOT_SEED)
-        needs_greedy_flag = not all(_only_ranks_choices(task) for task in members)
-        model = HarnessModel(session, tells_greedy=needs_greedy_flag)
+        # Telling whether a continuation is the greedy one can cost a generation.
+        tells_greedy = not all(_only_ranks_choices(task) for task in members)
+        model = HarnessModel(session, tells_greedy=tells_greedy)
         with _calling_lm_eval(OvbenchError, f"lm-eval failed on {self.name}", "Check the task's definition."):
             results = evaluator.evaluate(
                 model, self.loaded, limit=limit, bootstrap_iters=_BOOTSTRAP_SAMPLES, log_samples=False
@@ -71,7 +73,7 @@ class HarnessTask:
 
 def load_tasks(names: Sequence[str], include_path: str | None) -> dict[str, HarnessTask]:
     """Load tasks with their data, by name. `include_path` is a folder with the user's own task files."""
-    _require_lm_eval()
+    _set_up_lm_eval()
     if include_path and not Path(include_path).is_dir():
         raise InputError(
             f"--include-path {include_path} is not a folder.", "Give the folder of the YAML files."
@@ -98,20 +100,25 @@ def lm_eval_model(model: str | os.PathLike[str], **settings: Any) -> "HarnessMod
     """Return a model to give to lm-eval's `simple_evaluate`. Close it, or use it in a `with`.
 
     `settings` are fields of a Plan, one value each, such as weights="int4" or device="GPU".
-    Where SDPA has to stand in for PagedAttention, the first requests give a RuntimeWarning.
+    If the model cannot be scored with PagedAttention, it runs with SDPA and gives a RuntimeWarning.
     """
-    _require_lm_eval()
+    _set_up_lm_eval()
     from ovbench.features.quality.harness import HarnessModel
 
+    # With `name=str`, errors name a setting as the keyword that it is here, and not as an option.
     plan = parse_plan({**settings, "models": model}, name=str)
     progress = Progress()
     with contextlib.ExitStack() as stack:
         worker = stack.enter_context(Worker())
-        expansion = expand(plan, locate_inputs(plan, [STAND_IN_WORKLOAD]), worker, GENAI_RUNTIME)
+        # A plan needs a workload to expand. This one is never run, since lm-eval brings its own requests.
+        located = locate_inputs(plan, [STAND_IN_WORKLOAD])
+        expansion = expand(plan, located, worker, GENAI_RUNTIME)
         if len(expansion.cases) > 1:
             raise InputError("lm-eval takes one model with one setting.", "Give each setting a single value.")
+        # This downloads and exports the model, where that is needed.
         (prepared,) = prepare(expansion, worker, progress).cases
         if prepared.interpreter.executable:
+            # The setting `python` asks for another environment.
             worker = stack.enter_context(Worker(python=prepared.interpreter.executable))
         session = ScoringSession(
             worker, prepared.case, prepared.location, plan.timeout, progress, prepared.demand
@@ -119,7 +126,7 @@ def lm_eval_model(model: str | os.PathLike[str], **settings: Any) -> "HarnessMod
         return HarnessModel(session, cleanup=stack.pop_all())
 
 
-def _require_lm_eval() -> None:
+def _set_up_lm_eval() -> None:
     """Raise an error unless lm-eval is installed, and set the environment for it."""
     if importlib.util.find_spec("lm_eval") is None:
         raise InputError("lm-eval is not installed.", install_hint("eval"))
@@ -129,7 +136,7 @@ def _require_lm_eval() -> None:
 
 
 def _task_manager(names: Sequence[str], include_path: str | None) -> Any:
-    """Return an lm-eval `TaskManager` that knows only the user's tasks if those suffice, and else all.
+    """Return an lm-eval `TaskManager` with only the user's tasks if `names` are all such, or else with all.
 
     Indexing the thousands of tasks that lm-eval ships takes a long time.
     """
@@ -156,7 +163,7 @@ def _unknown_task_error(name: str, known_names: Sequence[str]) -> InputError:
 
 @contextlib.contextmanager
 def _calling_lm_eval(error_type: type[OvbenchError], cause: str, fix: str) -> Iterator[None]:
-    """Silence lm-eval, and turn any exception of its own into an `error_type` with this cause and fix.
+    """Silence lm-eval, and turn any exception but an OvbenchError into an `error_type` with this text.
 
     It prints to stdout, where --json has to be alone, and draws bars over our progress.
     """

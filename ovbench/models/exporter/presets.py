@@ -2,8 +2,9 @@
 
 A preset is what `optimum-cli --weight-format int4` does to a model. optimum-intel lists one for some models,
 and has a general one for the rest. A protected layer keeps more bits than the others, and NNCF calls a set of
-layers that it must not compress an ignored scope. `job.overlay` is set if another release of transformers
-stands in for the installed one. `tell` sends an event to the parent process.
+layers that it must not compress an ignored scope. `job.overlay` is set if the model needs another release
+of transformers than the installed one. `job.typed` is the model as the user named it, and `job.output` holds
+its uncompressed export. `task` is optimum's export task, and `tell` sends an event to the parent process.
 """
 
 import importlib.util
@@ -95,6 +96,7 @@ def apply_preset(job: Job, task: str, tell: Callable[[Event], None]) -> Recipe:
     stored = weight_format(read_ir(graph_in(job.output)))
     if stored != "int4":
         tell(Event(kind="note", text=f"that recipe leaves most of its layers' weights as {stored}"))
+    # This fills in optimum-intel's defaults. A recipe's fields describe the first pass alone.
     first_pass = optimum.OVWeightQuantizationConfig.from_dict(_passes(preset)[0])
     applied = {
         "group_size": first_pass.group_size,
@@ -111,6 +113,7 @@ def _run_optimum(job: Job, task: str, preset: Settings) -> None:
 
     config = optimum.OVConfig(quantization_config=preset)
     if isinstance(config.quantization_config, optimum._GPTOSSQuantizationConfig):
+        # For gpt-oss, optimum-cli calls this other function, which despite its name applies `config`.
         _apply_model_size_based_quantization([graph_in(job.output).name], config, job.output)
         return
     # optimum-intel looks up ignored scopes by the name that it loads from, so list them under our folder.
@@ -129,7 +132,10 @@ def _run_optimum(job: Job, task: str, preset: Settings) -> None:
 
 
 def _dataset_loader(job: Job, dataset: str) -> Callable[..., Any]:
-    """Wrap `datasets.load_dataset`, so that a failed download is not reported as a failed compression."""
+    """Wrap `datasets.load_dataset`, so that a failed download is not reported as a failed compression.
+
+    Every OSError but a full disk counts as a failed download.
+    """
     from datasets import load_dataset
 
     def load(*args: Any, **options: Any) -> Any:
@@ -151,6 +157,7 @@ def _listed_id(job: Job, model_ids: Collection[str]) -> str | None:
     """Return the one of `model_ids` that means the job's model, or None if none does.
 
     It matches as optimum-intel does: by the whole id, or else by its last part. Hub ids ignore letter case.
+    `job.names` are all the names that the model is known by, the main one first.
     """
     by_id = {model_id.lower(): model_id for model_id in model_ids}
     for name in job.names:
@@ -166,7 +173,8 @@ def _listed_id(job: Job, model_ids: Collection[str]) -> str | None:
 def _preset(job: Job) -> Settings:
     """Return optimum-intel's int4 settings for this model, or else its general ones."""
     presets = optimum._DEFAULT_4BIT_WQ_CONFIGS
-    preset: Settings = presets.get(_listed_id(job, presets), optimum._DEFAULT_4BIT_WQ_CONFIG)
+    general_preset = optimum._DEFAULT_4BIT_WQ_CONFIG
+    preset: Settings = presets.get(_listed_id(job, presets), general_preset)
     return preset
 
 

@@ -1,4 +1,7 @@
-"""Read the words of a --transcript file: plain text, SRT or WebVTT subtitles, or Whisper's JSON."""
+"""Read the words of a --transcript file: plain text, SRT or WebVTT subtitles, or Whisper's JSON.
+
+The word error rate is counted against these words. `read_user_text` has made every line end a "\\n".
+"""
 
 import contextlib
 import html
@@ -14,9 +17,10 @@ from ovbench.schema.errors import InputError
 
 _TIME = r"(?:\d+:)?\d\d?:\d\d?(?:[.,]\d+)?"
 _TIMING = rf"[ \t]*{_TIME}[ \t]*-->[ \t]*{_TIME}.*$"
-# A cue is one subtitle. The number of an SRT cue stands on the line above its timing.
+# A cue is one subtitle. The number of an SRT cue stands above its timing, at times with an empty line
+# between them.
 _CUE_START = re.compile(rf"^(?:[ \t]*\d+[ \t]*\n\n?)?{_TIMING}", re.MULTILINE)
-# A ruby annotation, a tag such as <i>, or a style such as {\an8}.
+# A reading aid in <rt>, a tag such as <i>, or a style such as {\an8}.
 _MARKUP = re.compile(r"<rt>[^<]*|<[^<>\n]*>|\{\\[^{}\n]*\}")
 # A name in capitals at the start of a line, as in "- MARY: ".
 _SPEAKER = re.compile(r"^[-> ]*[A-Z][A-Z.'_]+\d*(?: [A-Z\d]+)?: ")
@@ -25,7 +29,10 @@ _TIME_OF_A_WORD = re.compile(f"<{_TIME}>")
 
 
 def read_transcript(path: Path, encoding: str | None, language: str | None) -> str:
-    """Return what a file says was spoken, and refuse one without a word. Its content tells its format."""
+    """Return the spoken text in a file, whose format is told by its content.
+
+    Raise InputError if no word would be left to score, by the rules for `language`.
+    """
     text = read_user_text(path, encoding).strip()
     if _JSON_START.match(text):
         text = _text_field(text, path)
@@ -39,7 +46,7 @@ def read_transcript(path: Path, encoding: str | None, language: str | None) -> s
 
 
 def _text_field(content: str, path: Path) -> str:
-    """Return the "text" of Whisper's JSON."""
+    """Return the "text" of Whisper's JSON. Raise InputError for other or damaged JSON, or a blank text."""
     with contextlib.suppress(ValueError, RecursionError):
         match json.loads(content):
             case {"text": str(text)}:
@@ -51,7 +58,7 @@ def _text_field(content: str, path: Path) -> str:
 
 
 def _subtitle_lines(subtitles: str) -> list[str]:
-    """Return the spoken lines of subtitles, without timings, markup and the names of speakers."""
+    """Return the spoken lines of subtitles, without timings, markup, speakers and scrolled repeats."""
     header, *cues = _CUE_START.split(subtitles)
     lines = []
     for cue in cues:

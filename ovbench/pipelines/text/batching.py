@@ -17,7 +17,7 @@ import openvino_genai as genai
 from ovbench.devices import ATTENTION
 from ovbench.pipelines.genai.loading import chosen_device, recording_settings, turn_off_driver_cache
 from ovbench.pipelines.text.decoding import generation_config
-from ovbench.pipelines.text.objects import draft_model, scheduler_for
+from ovbench.pipelines.text.objects import draft_model, scheduler_for_cache
 from ovbench.pipelines.text.protocols import Flight, Gauges
 from ovbench.pipelines.text.reuse import NoReuse, PrefixReuse, Reuse
 from ovbench.pipelines.text.sizing import block_tokens, paged_cache, pipeline_properties
@@ -49,7 +49,7 @@ class BatchingSubmitter:
         device = chosen_device(case.device)
         # A fixed size: a cache that is left to grow is copied in the middle of somebody's answer.
         cache = paged_cache(case, demand, device)
-        scheduler = scheduler_for(cache)
+        scheduler = scheduler_for_cache(cache)
         scheduler.max_num_batched_tokens = properties.pop(
             MAX_BATCHED_TOKENS, scheduler.max_num_batched_tokens
         )

@@ -1,7 +1,8 @@
 """Build the GenAI objects that a language model is loaded with: scheduler, draft model and LoRA adapter.
 
 A `Demand` says what the loaded model will be asked for, and where its draft model and adapter are. A hybrid
-model also has linear-attention layers, which keep a "state" of a fixed size for each sequence.
+model also has linear-attention layers, which keep a "state" of a fixed size for each sequence. Its prefix
+cache keeps a copy of that state, a "checkpoint", after every `checkpoint_blocks` blocks of the KV cache.
 """
 
 import sys
@@ -29,10 +30,10 @@ _SCHEDULER_CLASSES = {
 
 
 def pipeline_objects(case: Case, demand: Demand, cache: PagedCache | None) -> dict[str, Any]:
-    """Return the pipeline's keyword arguments beside its properties. Only PagedAttention has a `cache`."""
+    """Return the pipeline's keyword arguments, but for `pipeline_properties`. `cache` is None under SDPA."""
     objects: dict[str, Any] = {}
     if cache:
-        objects["scheduler_config"] = _scheduler_config(cache, case.scheduler_config)
+        objects["scheduler_config"] = _llm_pipeline_scheduler(cache, case.scheduler_config)
     objects |= compile_cache_settings(case.device, demand)
     objects |= draft_model(case, demand)
     if case.lora and demand.lora_location:
@@ -50,14 +51,15 @@ def draft_model(case: Case, demand: Demand) -> dict[str, Any]:
     properties: dict[str, Any] = {}
     if case.lora:
         properties = pipeline_properties(case, demand, "PA") | {"adapters": genai.AdapterConfig()}
+        # Choosing the attention backend is for the main pipeline.
         properties.pop(ATTENTION, None)
     return {"draft_model": genai.draft_model(demand.draft_location, device, **properties)}
 
 
-def scheduler_for(cache: PagedCache) -> Any:
+def scheduler_for_cache(cache: PagedCache) -> Any:
     """Return GenAI's default SchedulerConfig, with the size and the settings of this cache."""
     scheduler = genai.SchedulerConfig()
-    # LLMPipeline's own default caches prefixes, and a repeated prompt's TTFT falls a hundredfold.
+    # Always set, since LLMPipeline's default caches prefixes, which cuts a repeated TTFT a hundredfold.
     scheduler.enable_prefix_caching = cache.prefix_caching
     scheduler.num_kv_blocks = cache.blocks
     if cache.checkpoint_blocks:
@@ -65,18 +67,23 @@ def scheduler_for(cache: PagedCache) -> Any:
         scheduler.num_linear_attention_blocks = cache.states
     else:
         # A hybrid model reserves `max_num_seqs` states. Its draft model would refuse
-        # `num_linear_attention_blocks`.
+        # `num_linear_attention_blocks`. For other models, the limit is raised so that it never binds: no
+        # more sequences can run than there are blocks.
         scheduler.max_num_seqs = cache.states or max(scheduler.max_num_seqs, cache.blocks)
     return scheduler
 
 
-def _scheduler_config(cache: PagedCache, user_settings: Scheduler | None) -> Any:
-    """Return the SchedulerConfig for LLMPipeline, with the user's settings over ours."""
-    scheduler = scheduler_for(cache)
+def _llm_pipeline_scheduler(cache: PagedCache, user_settings: Scheduler | None) -> Any:
+    """Return the SchedulerConfig for LLMPipeline, with the user's settings over ours.
+
+    With any such settings, the others have the defaults of a bare SchedulerConfig, as in a user's script.
+    """
+    scheduler = scheduler_for_cache(cache)
     if user_settings is None:
         # A bare SchedulerConfig would cut prefill into steps of 256 tokens, which LLMPipeline does not.
         scheduler.max_num_batched_tokens = sys.maxsize
         return scheduler
+    # `cache.blocks` already has the user's number of blocks.
     settings = user_settings.model_dump(exclude_none=True, exclude={"num_kv_blocks"})
     for key, value in settings.items():
         setattr(scheduler, key, _to_genai_value(key, value))
