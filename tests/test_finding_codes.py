@@ -96,6 +96,7 @@ def lines_that_repeat_a_cure(source, sentences):
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Call) and ast.unparse(node.func) == "Code":
             declared.update(node.args)
+            declared.update(keyword.value for keyword in node.keywords)
         elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in declared:
             text = node.value.replace("`", "")
             if any(sentence in text for sentence in sentences):
@@ -119,6 +120,8 @@ def test_no_cure_is_written_twice():
         ('remedy = f"Score some hundreds of items. There are {count}."', [1]),
         ('remedy = f"{FEW_ITEMS.remedy} There are {count}."', []),
         ('FEW_ITEMS = Code("few-items", "Score some hundreds of items.")', []),
+        ('FEW_ITEMS = Code("few-items", cure="Score some hundreds of items.")', []),
+        ('FEW_ITEMS.finding(message, remedy="Score some hundreds of items.")', [1]),
     ],
 )
 def test_the_search_tells_a_repeated_cure_from_its_declaration(source, lines):

@@ -32,38 +32,38 @@ SERVER_REMEDIES = {
 
 CASE_FAILED = Code(
     "case-failed",
-    "error",
-    "fails",
-    "Loading or generating raised an error, crashed or ran out of time.",
-    "Read the message. Try `--device CPU`, or a longer `--timeout`.",
+    severity="error",
+    symptom="fails",
+    cause="Loading or generating raised an error, crashed or ran out of time.",
+    cure="Read the message. Try `--device CPU`, or a longer `--timeout`.",
     check="answers",
 )
 INCOMPLETE_RUN = Code(
     "incomplete-run",
-    "warning",
-    "fails",
-    "The run was interrupted, or its `trials.jsonl` has lost trials. Rows are missing, or rest on fewer "
-    "trials than planned.",
-    "Restore that file, or give the command again with `--resume`.",
+    severity="warning",
+    symptom="fails",
+    cause="The run was interrupted, or its `trials.jsonl` has lost trials. Rows are missing, or rest on "
+    "fewer trials than planned.",
+    cure="Restore that file, or give the command again with `--resume`.",
 )
 ATTENTION_FALLBACK = Code(
     "attention-fallback",
-    "warning",
-    "figures",
-    "PagedAttention cannot take the model, so SDPA ran instead. `doctor` reports it when the graph has no "
-    "fused attention.",
-    "Compare these rows only with other SDPA rows.",
+    severity="warning",
+    symptom="figures",
+    cause="PagedAttention cannot take the model, so SDPA ran instead. `doctor` reports it when the graph "
+    "has no fused attention.",
+    cure="Compare these rows only with other SDPA rows.",
     check="files",
 )
 SETTING_CHANGED = Code(
     "setting-changed",
-    "warning",
-    "figures",
-    "The runtime used another value than was asked for, such as fewer threads, or it did not use a warm "
-    "compile cache. The severity is info instead of warning where an f16 KV cache became bf16, where an "
-    "older OpenVINO borrows the newer tokenizer, or where a server's prompts "
-    "[start with a number](servers.md#prompts-that-start-with-a-number).",
-    "Read the rows by the value that was used.",
+    severity="warning",
+    symptom="figures",
+    cause="The runtime used another value than was asked for, such as fewer threads, or it did not use a "
+    "warm compile cache. The severity is info instead of warning where an f16 KV cache became bf16, where "
+    "an older OpenVINO borrows the newer tokenizer, or where a server's prompts [start with a "
+    "number](servers.md#prompts-that-start-with-a-number).",
+    cure="Read the rows by the value that was used.",
 )
 
 

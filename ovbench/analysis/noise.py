@@ -38,28 +38,29 @@ _TRANSIENT_KINDS = ("other_cores", "steal_share")
 
 NOISY_MACHINE = Code(
     "noisy-machine",
-    "warning",
-    "figures",
-    "The figures may be wrong: other work or the hypervisor took more CPU time than could be set aside, the "
-    "machine was hardly ever calm, memory was swapped, or the machine ran on battery. "
-    "[Watching the machine](metrics.md#watching-the-machine) gives the limits.",
-    "Stop other work, plug in, and run again.",
+    severity="warning",
+    symptom="figures",
+    cause="The figures may be wrong: other work or the hypervisor took more CPU time than could be set "
+    "aside, the machine was hardly ever calm, memory was swapped, or the machine ran on battery. [Watching "
+    "the machine](metrics.md#watching-the-machine) gives the limits.",
+    cure="Stop other work, plug in, and run again.",
 )
 UNSTABLE_TIMING = Code(
     "unstable-timing",
-    "warning",
-    "figures",
-    "Trials of the same work differ widely, or their speed drifts over the rounds, or the CPU's clock fell.",
-    "Let the machine idle and cool, and add `--rounds`. Trust the interval, not the figure alone.",
+    severity="warning",
+    symptom="figures",
+    cause="Trials of the same work differ widely, or their speed drifts over the rounds, or the CPU's clock "
+    "fell.",
+    cure="Let the machine idle and cool, and add `--rounds`. Trust the interval, not the figure alone.",
     bends_timings=False,
 )
 BUDGET_TOO_SMALL = Code(
     "budget-too-small",
-    "warning",
-    "figures",
-    "The budget allowed fewer rounds than `--precision` needs, or it left `tune` fewer than four final "
+    severity="warning",
+    symptom="figures",
+    cause="The budget allowed fewer rounds than `--precision` needs, or it left `tune` fewer than four final "
     "rounds.",
-    "Give the command again with `--resume` and a larger `--budget`, or ask for less work or precision.",
+    cure="Give the command again with `--resume` and a larger `--budget`, or ask for less work or precision.",
     bends_timings=False,
 )
 

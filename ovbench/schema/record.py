@@ -25,11 +25,11 @@ Status = Literal["running", "complete", "failed", "interrupted"]
 
 CASE_SKIPPED = Code(
     "case-skipped",
-    "warning",
-    "fails",
-    "One combination of a sweep cannot run. A batch on an NPU is an example, and so is a case that does not "
-    "fit in [memory](devices.md#memory).",
-    "Read the message. The rest of the sweep holds.",
+    severity="warning",
+    symptom="fails",
+    cause="One combination of a sweep cannot run. A batch on an NPU is an example, and so is a case that "
+    "does not fit in [memory](devices.md#memory).",
+    cure="Read the message. The rest of the sweep holds.",
 )
 
 

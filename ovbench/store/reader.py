@@ -27,18 +27,18 @@ TRIALS_FILE = "trials.jsonl"
 
 HALF_WRITTEN_TRIAL = Code(
     "half-written-trial",
-    "warning",
-    "fails",
-    "The run was killed while it was writing a trial. That trial is left out.",
-    "Nothing needs to be done, since the other trials are whole.",
+    severity="warning",
+    symptom="fails",
+    cause="The run was killed while it was writing a trial. That trial is left out.",
+    cure="Nothing needs to be done, since the other trials are whole.",
 )
 FILE_HELD = Code(
     "file-held",
-    "info",
-    "fails",
-    "On Windows, another program held `run.json` open, so the record was written to `run.newer.json`. "
+    severity="info",
+    symptom="fails",
+    cause="On Windows, another program held `run.json` open, so the record was written to `run.newer.json`. "
     "ovbench reads that one in its place.",
-    "Nothing is lost. Keep both files, or close that program and rename the newer one to `run.json`.",
+    cure="Nothing is lost. Keep both files, or close that program and rename the newer one to `run.json`.",
 )
 
 

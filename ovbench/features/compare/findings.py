@@ -22,34 +22,34 @@ _FEWEST_ROUNDS_FOR_AN_INTERVAL = 2
 
 TOO_FEW_ROUNDS = Code(
     "too-few-rounds",
-    "warning",
-    "figures",
-    "A side of `compare` has fewer than two complete rounds. Speed varies from one process to the next, "
-    "so a single process cannot show a difference.",
-    "Measure with `--rounds 5` or more.",
+    severity="warning",
+    symptom="figures",
+    cause="A side of `compare` has fewer than two complete rounds. Speed varies from one process to the "
+    "next, so a single process cannot show a difference.",
+    cure="Measure with `--rounds 5` or more.",
 )
 UNPAIRED_COMPARISON = Code(
     "unpaired-comparison",
-    "info",
-    "figures",
-    "The two sides of `compare` were measured at different times, so any change in the machine's speed "
+    severity="info",
+    symptom="figures",
+    cause="The two sides of `compare` were measured at different times, so any change in the machine's speed "
     "between them is part of the ratio.",
-    "If the difference is small, give `compare` the two models, so that it runs them in turns.",
+    cure="If the difference is small, give `compare` the two models, so that it runs them in turns.",
 )
 NOT_COMPARABLE = Code(
     "not-comparable",
-    "warning",
-    "figures",
-    "The two sides of `compare` ran on different machines, with caches in different states or on different "
-    "work, or one side lacks a case that the other has.",
-    "Measure both sides in one `compare` command.",
+    severity="warning",
+    symptom="figures",
+    cause="The two sides of `compare` ran on different machines, with caches in different states or on "
+    "different work, or one side lacks a case that the other has.",
+    cure="Measure both sides in one `compare` command.",
 )
 OUTPUT_CHANGED = Code(
     "output-changed",
-    "info",
-    "figures",
-    "The two sides of `compare` generated different text.",
-    "Read both texts before you choose the faster side.",
+    severity="info",
+    symptom="figures",
+    cause="The two sides of `compare` generated different text.",
+    cure="Read both texts before you choose the faster side.",
 )
 
 

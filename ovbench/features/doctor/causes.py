@@ -23,73 +23,74 @@ from ovbench.schema.finding import CODES, Code, Finding, most_important_first
 
 INCOMPLETE_EXPORT = Code(
     "incomplete-export",
-    "error",
-    "fails",
-    "A file of the model is missing, is cut short, or is a Git LFS pointer.",
-    "Export the model again. If only the tokenizer is affected, `doctor --fix` rebuilds it.",
+    severity="error",
+    symptom="fails",
+    cause="A file of the model is missing, is cut short, or is a Git LFS pointer.",
+    cure="Export the model again. If only the tokenizer is affected, `doctor --fix` rebuilds it.",
     check="files",
 )
 GGUF_UNSUPPORTED = Code(
     "gguf-unsupported",
-    "error",
-    "fails",
-    "OpenVINO GenAI does not support the GGUF file's [architecture, tokenizer or weight "
+    severity="error",
+    symptom="fails",
+    cause="OpenVINO GenAI does not support the GGUF file's [architecture, tokenizer or weight "
     "type](models.md#gguf).",
-    "Run the `llama-server` command that is printed, and give ovbench its address as the model.",
+    cure="Run the `llama-server` command that is printed, and give ovbench its address as the model.",
     check="files",
 )
 STATELESS_MODEL = Code(
     "stateless-model",
-    "error",
-    "fails",
-    "The model keeps no KV cache, because it was exported with `--disable-stateful` or `--task "
+    severity="error",
+    symptom="fails",
+    cause="The model keeps no KV cache, because it was exported with `--disable-stateful` or `--task "
     "text-generation`.",
-    "Export it again with `ovbench export`.",
+    cure="Export it again with `ovbench export`.",
     check="files",
 )
 VERSION_MISMATCH = Code(
     "version-mismatch",
-    "warning",
-    "fails",
-    "The installed OpenVINO packages are of different releases, or the model was converted by a newer "
+    severity="warning",
+    symptom="fails",
+    cause="The installed OpenVINO packages are of different releases, or the model was converted by a newer "
     "release, or its tokenizer by one older than 2024.5.",
-    "Upgrade `openvino-genai`, or export the model again.",
+    cure="Upgrade `openvino-genai`, or export the model again.",
     check="versions",
 )
 CONTEXT_OVERFLOW = Code(
     "context-overflow",
-    "error",
-    "gibberish",
-    "The prompt fills the model's context and leaves no room for an answer. The runtime does not check this.",
-    "Shorten the prompt, or use a model with a longer context.",
+    severity="error",
+    symptom="gibberish",
+    cause="The prompt fills the model's context and leaves no room for an answer. The runtime does not "
+    "check this.",
+    cure="Shorten the prompt, or use a model with a longer context.",
     check="context",
 )
 BROKEN_WEIGHTS = Code(
     "broken-weights",
-    "error",
-    "gibberish",
-    "A tensor holds NaN or infinity, is blank or mere noise, or no longer fits its int8 scales. Or the "
+    severity="error",
+    symptom="gibberish",
+    cause="A tensor holds NaN or infinity, is blank or mere noise, or no longer fits its int8 scales. Or the "
     "perplexity is absurd, is poor while easy answers are wrong, or exceeds the reference's by more than the "
     "weight format explains. This is only a warning if the perplexity is merely poor and no reference was "
     "given.",
-    "Export the model again. To settle a warning, give `--reference`.",
+    cure="Export the model again. To settle a warning, give `--reference`.",
     check="weights",
 )
 DEVICE_MISMATCH = Code(
     "device-mismatch",
-    "error",
-    "gibberish",
-    "On this device the model fails, overflows (`!!!!`) or writes other text, while on the CPU at f32 it is "
-    "right.",
-    "Add the `--set` option that `doctor` found. If it found none, try another driver or device.",
+    severity="error",
+    symptom="gibberish",
+    cause="On this device the model fails, overflows (`!!!!`) or writes other text, while on the CPU at f32 "
+    "it is right.",
+    cure="Add the `--set` option that `doctor` found. If it found none, try another driver or device.",
     check="device",
 )
 UNEXPLAINED = Code(
     "unexplained",
-    "warning",
-    "worse",
-    "The output is bad, and no check or experiment explains it. The finding lists what was ruled out.",
-    "Run `doctor` again with `--reference`, and try the same prompt on the original model.",
+    severity="warning",
+    symptom="worse",
+    cause="The output is bad, and no check or experiment explains it. The finding lists what was ruled out.",
+    cure="Run `doctor` again with `--reference`, and try the same prompt on the original model.",
     check="answers",
 )
 

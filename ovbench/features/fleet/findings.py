@@ -19,26 +19,26 @@ _MOST_NAMED_HOSTS = 5
 
 HOST_FAILED = Code(
     "host-failed",
-    "error",
-    "fails",
-    "A host of a [fleet](fleet.md) refused the plan or broke down, for example because it lacks the "
+    severity="error",
+    symptom="fails",
+    cause="A host of a [fleet](fleet.md) refused the plan or broke down, for example because it lacks the "
     "exporter or its disk is full. This is only a warning if an identical host took over.",
-    "Fix what the message names, then give the same command with `--resume`.",
+    cure="Fix what the message names, then give the same command with `--resume`.",
 )
 HOST_LOST = Code(
     "host-lost",
-    "error",
-    "fails",
-    "A host left the fleet during the sweep. This is only information if identical hosts took over its "
+    severity="error",
+    symptom="fails",
+    cause="A host left the fleet during the sweep. This is only information if identical hosts took over its "
     "share.",
-    "Join the host again under the same name, then give the same command with `--resume`.",
+    cure="Join the host again under the same name, then give the same command with `--resume`.",
 )
 HOSTS_DIFFER = Code(
     "hosts-differ",
-    "warning",
-    "fails",
-    "The hosts ran different releases of OpenVINO GenAI, or their exports of one model differ.",
-    "Install the same versions on every host, and give the plan a folder from `ovbench export`.",
+    severity="warning",
+    symptom="fails",
+    cause="The hosts ran different releases of OpenVINO GenAI, or their exports of one model differ.",
+    cure="Install the same versions on every host, and give the plan a folder from `ovbench export`.",
 )
 
 

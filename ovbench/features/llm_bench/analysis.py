@@ -28,26 +28,26 @@ _METHOD_BY_TOOL = {
 
 IMPORTED_RESULT = Code(
     "imported-result",
-    "info",
-    "imported",
-    "The figures were converted from another tool's report, so neither the model's output nor the "
+    severity="info",
+    symptom="imported",
+    cause="The figures were converted from another tool's report, so neither the model's output nor the "
     "machine's noise was checked.",
-    "For figures that were checked, measure again with `ovbench run`.",
+    cure="For figures that were checked, measure again with `ovbench run`.",
 )
 IMPORTED_FIGURE_CORRECTED = Code(
     "imported-figure-corrected",
-    "info",
-    "imported",
-    "llm_bench's own throughput is wrong here, because it counts a batch twice, or takes a step of "
+    severity="info",
+    symptom="imported",
+    cause="llm_bench's own throughput is wrong here, because it counts a batch twice, or takes a step of "
     "prompt lookup for one token.",
-    "Quote ovbench's figure, and not the one in the imported file.",
+    cure="Quote ovbench's figure, and not the one in the imported file.",
 )
 IMPORTED_PROMPT_CACHED = Code(
     "imported-prompt-cached",
-    "warning",
-    "imported",
-    "In the imported run, the prompt seems to have come from the prefix cache, so TTFT is too low.",
-    "Measure again with `ovbench llm-bench` and the same flags.",
+    severity="warning",
+    symptom="imported",
+    cause="In the imported run, the prompt seems to have come from the prefix cache, so TTFT is too low.",
+    cure="Measure again with `ovbench llm-bench` and the same flags.",
 )
 
 

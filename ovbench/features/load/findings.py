@@ -35,39 +35,41 @@ _FAILURE_REMEDIES = {
 
 CLIENT_BEHIND = Code(
     "client-behind",
-    "warning",
-    "serving",
-    "ovbench itself was late in sending requests or reading tokens, and its delays are part of the figures.",
-    "Give ovbench a core that nothing else uses, or another machine than the server's, or lower the load.",
+    severity="warning",
+    symptom="serving",
+    cause="ovbench itself was late in sending requests or reading tokens, and its delays are part of the "
+    "figures.",
+    cure="Give ovbench a core that nothing else uses, or another machine than the server's, or lower the "
+    "load.",
 )
 SLOW_CONNECT = Code(
     "slow-connect",
-    "warning",
-    "serving",
-    "Connecting to the server took over 500 ms. With `--concurrency`, TTFT leaves that wait out.",
-    "Lengthen the server's listen queue, or use `--rate`, where connecting is part of TTFT.",
+    severity="warning",
+    symptom="serving",
+    cause="Connecting to the server took over 500 ms. With `--concurrency`, TTFT leaves that wait out.",
+    cure="Lengthen the server's listen queue, or use `--rate`, where connecting is part of TTFT.",
 )
 FEW_REQUESTS = Code(
     "few-requests",
-    "info",
-    "serving",
-    "So few requests were completed that a percentile rests on one or two of them.",
-    "Raise `--requests` or `--duration`.",
+    severity="info",
+    symptom="serving",
+    cause="So few requests were completed that a percentile rests on one or two of them.",
+    cure="Raise `--requests` or `--duration`.",
 )
 REQUESTS_FAILED = Code(
     "requests-failed",
-    "error",
-    "serving",
-    "Some requests ended in an error, a cut stream or a timeout. The latencies leave them out.",
-    "Read the reason in the message. After a timeout, raise `--timeout`.",
+    severity="error",
+    symptom="serving",
+    cause="Some requests ended in an error, a cut stream or a timeout. The latencies leave them out.",
+    cure="Read the reason in the message. After a timeout, raise `--timeout`.",
 )
 REQUESTS_DROPPED = Code(
     "requests-dropped",
-    "warning",
-    "serving",
-    "Requests were turned away, by a server's 429 or 503, a full KV cache or `--max-in-flight`. This is an "
-    "error if a level completed no request.",
-    "Lower the load, or raise the limit that was reached.",
+    severity="warning",
+    symptom="serving",
+    cause="Requests were turned away, by a server's 429 or 503, a full KV cache or `--max-in-flight`. This "
+    "is an error if a level completed no request.",
+    cure="Lower the load, or raise the limit that was reached.",
 )
 
 

@@ -16,31 +16,34 @@ _CAPACITY_EVIDENCE = ("concurrency", "rate", "speed", "goodput_rps", "total_tok_
 
 OVERLOADED = Code(
     "overloaded",
-    "warning",
-    "serving",
-    "Requests arrived faster than they were answered, so the latencies depend on how long the level ran.",
-    "Try a longer `--duration`. If the latencies grow with it, the load is beyond capacity, so lower it.",
+    severity="warning",
+    symptom="serving",
+    cause="Requests arrived faster than they were answered, so the latencies depend on how long the level "
+    "ran.",
+    cure="Try a longer `--duration`. If the latencies grow with it, the load is beyond capacity, so lower "
+    "it.",
 )
 KV_CACHE_FULL = Code(
     "kv-cache-full",
-    "warning",
-    "serving",
-    "The KV cache filled up, so requests waited or were computed again.",
-    "To measure without that limit, raise `--kv-cache-tokens`, or start a server with a larger cache.",
+    severity="warning",
+    symptom="serving",
+    cause="The KV cache filled up, so requests waited or were computed again.",
+    cure="To measure without that limit, raise `--kv-cache-tokens`, or start a server with a larger cache.",
 )
 SERVER_SLOTS_FULL = Code(
     "server-slots-full",
-    "info",
-    "serving",
-    "llama-server got more requests at once than it has slots, so TTFT includes a wait for a slot.",
-    "To batch more, start the server with a higher `--parallel`, and a `--ctx-size` for all of its slots.",
+    severity="info",
+    symptom="serving",
+    cause="llama-server got more requests at once than it has slots, so TTFT includes a wait for a slot.",
+    cure="To batch more, start the server with a higher `--parallel`, and a `--ctx-size` for all of its "
+    "slots.",
 )
 SLO_CAPACITY = Code(
     "slo-capacity",
-    "info",
-    "serving",
-    "This names the highest load that met the limits of `--slo`, or says that none did.",
-    "To find the limit more exactly, measure between that level and the next.",
+    severity="info",
+    symptom="serving",
+    cause="This names the highest load that met the limits of `--slo`, or says that none did.",
+    cure="To find the limit more exactly, measure between that level and the next.",
 )
 
 

@@ -32,55 +32,55 @@ FITTING_HINT = (
 )
 QUANTIZATION_DAMAGE = Code(
     "quantization-damage",
-    "warning",
-    "worse",
-    "The model predicts text worse than its reference: its perplexity is higher by more than 5% and two "
-    "standard errors, or its mean KL divergence is above 0.05. Without a reference, `doctor` reports this "
-    "where the weights have fewer than 8 bits and the perplexity is poor.",
-    "Use `--weights int8`, or keep more layers in 8 bits with a lower `--ratio`. `--compression awq+scale` "
-    "or `gptq` [wins back some](models.md#better-int4) at the same size.",
+    severity="warning",
+    symptom="worse",
+    cause="The model predicts text worse than its reference: its perplexity is higher by more than 5% and "
+    "two standard errors, or its mean KL divergence is above 0.05. Without a reference, `doctor` reports "
+    "this where the weights have fewer than 8 bits and the perplexity is poor.",
+    cure="Use `--weights int8`, or keep more layers in 8 bits with a lower `--ratio`. `--compression "
+    "awq+scale` or `gptq` [wins back some](models.md#better-int4) at the same size.",
     bends_timings=False,
     check="quantization",
 )
 NOT_SCORED = Code(
     "not-scored",
-    "warning",
-    "quality",
-    "This device, server or tokenizer cannot give one of the scores, so that score is null.",
-    "Read the reason in the message. The other scores are still valid.",
+    severity="warning",
+    symptom="quality",
+    cause="This device, server or tokenizer cannot give one of the scores, so that score is null.",
+    cure="Read the reason in the message. The other scores are still valid.",
     bends_timings=False,
 )
 UNLIKE_TOKENIZERS = Code(
     "unlike-tokenizers",
-    "warning",
-    "quality",
-    "The models split the text into different tokens, so their perplexities cannot be compared.",
-    "Compare their bits per byte instead, on the whole text.",
+    severity="warning",
+    symptom="quality",
+    cause="The models split the text into different tokens, so their perplexities cannot be compared.",
+    cure="Compare their bits per byte instead, on the whole text.",
     bends_timings=False,
 )
 REFERENCE_WORSE = Code(
     "reference-worse",
-    "warning",
-    "quality",
-    "The model predicts text better than its reference, by more than 5% of perplexity and two standard "
+    severity="warning",
+    symptom="quality",
+    cause="The model predicts text better than its reference, by more than 5% of perplexity and two standard "
     "errors. Its distance from that reference therefore does not measure a loss.",
-    "Give `--reference` the original that the model was made from, with more bits than the model has.",
+    cure="Give `--reference` the original that the model was made from, with more bits than the model has.",
     bends_timings=False,
 )
 FEW_ITEMS = Code(
     "few-items",
-    "warning",
-    "quality",
-    "Accuracy was measured on fewer than 100 items, so chance alone can move it by many points.",
-    "Score some hundreds of items.",
+    severity="warning",
+    symptom="quality",
+    cause="Accuracy was measured on fewer than 100 items, so chance alone can move it by many points.",
+    cure="Score some hundreds of items.",
     bends_timings=False,
 )
 SHORT_TEXT = Code(
     "short-text",
-    "info",
-    "quality",
-    "Fewer than 200 tokens were scored, so the scores and their errors are rough.",
-    "Give `--text` a thousand words or more.",
+    severity="info",
+    symptom="quality",
+    cause="Fewer than 200 tokens were scored, so the scores and their errors are rough.",
+    cure="Give `--text` a thousand words or more.",
 )
 
 

@@ -28,34 +28,34 @@ _CACHE_SWITCHES = {
 
 PREFIX_CACHE_UNKNOWN = Code(
     "prefix-cache-unknown",
-    "info",
-    "serving",
-    "The server was free to use its prompt cache, but does not report whether it did. This is a warning if "
-    "you did not ask for `--prefix-cache`.",
-    "Assume that the prompt was cached, and compare the TTFT only with other warm ones.",
+    severity="info",
+    symptom="serving",
+    cause="The server was free to use its prompt cache, but does not report whether it did. This is a "
+    "warning if you did not ask for `--prefix-cache`.",
+    cure="Assume that the prompt was cached, and compare the TTFT only with other warm ones.",
 )
 BUFFERED_STREAM = Code(
     "buffered-stream",
-    "warning",
-    "serving",
-    "The server's answer arrived in bursts, so TTFT may be too high and TPOT too low.",
-    "Turn off buffering in any proxy between ovbench and the server.",
+    severity="warning",
+    symptom="serving",
+    cause="The server's answer arrived in bursts, so TTFT may be too high and TPOT too low.",
+    cure="Turn off buffering in any proxy between ovbench and the server.",
 )
 ESTIMATED_TOKENS = Code(
     "estimated-tokens",
-    "warning",
-    "serving",
-    "The server sent no `usage`, or one that covers only part of its stream, so the token counts are "
+    severity="warning",
+    symptom="serving",
+    cause="The server sent no `usage`, or one that covers only part of its stream, so the token counts are "
     "estimated.",
-    "Trust only TTFT and the time of the whole request.",
+    cure="Trust only TTFT and the time of the whole request.",
 )
 REPETITION_CUT = Code(
     "repetition-cut",
-    "warning",
-    "repeats",
-    "The model repeated one token until the server ended the answer, as Ollama does. The timings "
+    severity="warning",
+    symptom="repeats",
+    cause="The model repeated one token until the server ended the answer, as Ollama does. The timings "
     "cover the tokens that came.",
-    "Run `ovbench doctor URL`, or try `--repetition-penalty 1.2`.",
+    cure="Run `ovbench doctor URL`, or try `--repetition-penalty 1.2`.",
     spoils_output=True,
 )
 # A line break and the model's own end token may follow the end of a turn.

@@ -34,11 +34,11 @@ _LEAST_DISTURBANCE_GROWTH = 1.3
 
 THERMAL_THROTTLING = Code(
     "thermal-throttling",
-    "warning",
-    "figures",
-    "Under `--duration` the speed fell, while the CPU's clock fell or its temperature was at the limit. "
-    "A power limit lowers the clock too.",
-    "Quote the later speed for long work, or improve the cooling. `--cooldown` measures short work.",
+    severity="warning",
+    symptom="figures",
+    cause="Under `--duration` the speed fell, while the CPU's clock fell or its temperature was at the "
+    "limit. A power limit lowers the clock too.",
+    cure="Quote the later speed for long work, or improve the cooling. `--cooldown` measures short work.",
     bends_timings=False,
 )
 

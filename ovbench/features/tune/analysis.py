@@ -25,11 +25,11 @@ _MOST_NAMED_PROMPTS = 4
 
 LOOPING_PROMPTS = Code(
     "looping-prompts",
-    "info",
-    "figures",
-    "With the default settings, the model loops on some of the prompts of `tune`, so the gain leaves those "
-    "out. If it loops on all of them, this is a warning, and prompt lookup is not tried.",
-    "Tune on prompts like those that the application will get.",
+    severity="info",
+    symptom="figures",
+    cause="With the default settings, the model loops on some of the prompts of `tune`, so the gain leaves "
+    "those out. If it loops on all of them, this is a warning, and prompt lookup is not tried.",
+    cure="Tune on prompts like those that the application will get.",
 )
 
 

@@ -48,29 +48,29 @@ _HEADINGS = {
 
 DIFFERS_FROM_REFERENCE = Code(
     "differs-from-reference",
-    "warning",
-    "quality",
-    "An embedding's cosine with that of `--reference` is under 0.98. Or a reranker puts another document "
-    "first, or orders under 90% of the pairs alike.",
-    "Use larger weights, such as `--weights int8`. Check `--pooling`.",
+    severity="warning",
+    symptom="quality",
+    cause="An embedding's cosine with that of `--reference` is under 0.98. Or a reranker puts another "
+    "document first, or orders under 90% of the pairs alike.",
+    cure="Use larger weights, such as `--weights int8`. Check `--pooling`.",
     bends_timings=False,
 )
 POOLING_UNKNOWN = Code(
     "pooling-unknown",
-    "warning",
-    "quality",
-    "An embedding model's files do not say how it pools, so the pooling was guessed. The timings hold, but "
-    "the vectors may be wrong.",
-    "Give `--pooling`, or the original Hugging Face model.",
+    severity="warning",
+    symptom="quality",
+    cause="An embedding model's files do not say how it pools, so the pooling was guessed. The timings "
+    "hold, but the vectors may be wrong.",
+    cure="Give `--pooling`, or the original Hugging Face model.",
     bends_timings=False,
 )
 MAX_SEQ_LENGTH = Code(
     "max-seq-length",
-    "warning",
-    "figures",
-    "A text is longer than an embedding model's `max_seq_length`. It was cut there, as sentence-transformers "
-    "does, unless `--input-tokens` asked for more.",
-    "Split the text into shorter ones, or lower `--input-tokens`.",
+    severity="warning",
+    symptom="figures",
+    cause="A text is longer than an embedding model's `max_seq_length`. It was cut there, as "
+    "sentence-transformers does, unless `--input-tokens` asked for more.",
+    cure="Split the text into shorter ones, or lower `--input-tokens`.",
     bends_timings=False,
 )
 

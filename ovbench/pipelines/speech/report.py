@@ -39,11 +39,11 @@ _BY_CHARACTER = "Text in a script without spaces is scored by character."
 
 WRONG_TRANSCRIPT = Code(
     "wrong-transcript",
-    "warning",
-    "worse",
-    "A speech model's text loops, is empty, has words where nobody speaks, or differs from the transcript in "
-    "over 30% of its words. A loop also makes the call longer.",
-    "Give `--language`, and check that the recording holds speech. Then try a larger model or weights.",
+    severity="warning",
+    symptom="worse",
+    cause="A speech model's text loops, is empty, has words where nobody speaks, or differs from the "
+    "transcript in over 30% of its words. A loop also makes the call longer.",
+    cure="Give `--language`, and check that the recording holds speech. Then try a larger model or weights.",
     bends_timings=False,
     spoils_output=True,
 )

@@ -26,103 +26,104 @@ _CHARACTERS_BEFORE_A_DIFFERENCE = 15
 
 FORCED_LENGTH = Code(
     "forced-length",
-    "info",
-    "repeats",
-    "Fixed mode went on after the model had ended its answer. What follows the end token is made up and may "
-    "repeat. The timings hold.",
-    "Judge the text by the eos rows, or run with `--mode eos`.",
+    severity="info",
+    symptom="repeats",
+    cause="Fixed mode went on after the model had ended its answer. What follows the end token is made up "
+    "and may repeat. The timings hold.",
+    cure="Judge the text by the eos rows, or run with `--mode eos`.",
 )
 GREEDY_LOOP = Code(
     "greedy-loop",
-    "info",
-    "repeats",
-    "A small or base model loops by itself under greedy decoding. `doctor` says so only if a penalty or "
-    "sampling ends the loop.",
-    "Try `--repetition-penalty 1.2` or `--temperature 0.7`.",
+    severity="info",
+    symptom="repeats",
+    cause="A small or base model loops by itself under greedy decoding. `doctor` says so only if a penalty "
+    "or sampling ends the loop.",
+    cure="Try `--repetition-penalty 1.2` or `--temperature 0.7`.",
 )
 BROKEN_OUTPUT = Code(
     "broken-output",
-    "error",
-    "empty",
-    "The answer was empty, or nothing but line breaks, or one token over and over, or bytes that are not "
-    "text.",
-    "Run `ovbench doctor MODEL` to find the cause.",
+    severity="error",
+    symptom="empty",
+    cause="The answer was empty, or nothing but line breaks, or one token over and over, or bytes that are "
+    "not text.",
+    cure="Run `ovbench doctor MODEL` to find the cause.",
     spoils_output=True,
 )
 PREFIX_CACHE_HIT = Code(
     "prefix-cache-hit",
-    "warning",
-    "figures",
-    "The prompt came from the cache, so TTFT does not include reading it. The severity is info instead of "
-    "warning where `--prefix-cache` asked for that.",
-    "Compare this TTFT only with other warm ones.",
+    severity="warning",
+    symptom="figures",
+    cause="The prompt came from the cache, so TTFT does not include reading it. The severity is info "
+    "instead of warning where `--prefix-cache` asked for that.",
+    cure="Compare this TTFT only with other warm ones.",
 )
 SHORT_OUTPUT = Code(
     "short-output",
-    "warning",
-    "figures",
-    "Fixed mode gave fewer tokens than were asked for, usually at a device's length limit.",
-    "Raise that limit, or lower `--max-new-tokens`.",
+    severity="warning",
+    symptom="figures",
+    cause="Fixed mode gave fewer tokens than were asked for, usually at a device's length limit.",
+    cure="Raise that limit, or lower `--max-new-tokens`.",
 )
 SCHEMA_REMEDY = "A server cannot be held to both a length and a schema, so use --mode eos."
 NONDETERMINISTIC_OUTPUT = Code(
     "nondeterministic-output",
-    "warning",
-    "figures",
-    "Greedy decoding gave different outputs for one input.",
-    "Compare with `--device CPU --set INFERENCE_PRECISION_HINT=f32`. `trials.jsonl` has each output.",
+    severity="warning",
+    symptom="figures",
+    cause="Greedy decoding gave different outputs for one input.",
+    cure="Compare with `--device CPU --set INFERENCE_PRECISION_HINT=f32`. `trials.jsonl` has each output.",
     bends_timings=False,
 )
 SPECULATION_CHANGED_OUTPUT = Code(
     "guessing-changed-output",
-    "warning",
-    "figures",
-    "A draft model or prompt lookup gave other greedy text than the same case without it.",
-    "Checking several tokens at once rounds differently, which can turn a close choice. To tell that from a "
-    "fault, compare both with `--weights fp32 --set INFERENCE_PRECISION_HINT=f32 --kv-precision f32`.",
+    severity="warning",
+    symptom="figures",
+    cause="A draft model or prompt lookup gave other greedy text than the same case without it.",
+    cure="Checking several tokens at once rounds differently, which can turn a close choice. To tell that "
+    "from a fault, compare both with `--weights fp32 --set INFERENCE_PRECISION_HINT=f32 --kv-precision f32`.",
     bends_timings=False,
 )
 NO_ROOM_FOR_A_REQUEST = Code(
     "no-room-for-a-request",
-    "info",
-    "empty",
-    "The chat template takes nearly all of `--input-tokens`, so the model was asked nothing that makes "
+    severity="info",
+    symptom="empty",
+    cause="The chat template takes nearly all of `--input-tokens`, so the model was asked nothing that makes "
     "sense. The timings hold.",
-    "Ask for more `--input-tokens`, or use `--raw`.",
+    cure="Ask for more `--input-tokens`, or use `--raw`.",
 )
 IMPOSSIBLE_TIMING = Code(
     "impossible-timing",
-    "error",
-    "figures",
-    "The runtime reported steps that do not add up to the trial's tokens, or do not fit inside its call. "
-    "That trial's TTFT and speeds are left out.",
-    "Report it with the file from `ovbench devices --check`. `e2e_ms` is timed by ovbench, and holds.",
+    severity="error",
+    symptom="figures",
+    cause="The runtime reported steps that do not add up to the trial's tokens, or do not fit inside its "
+    "call. That trial's TTFT and speeds are left out.",
+    cure="Report it with the file from `ovbench devices --check`. `e2e_ms` is timed by ovbench, and holds.",
 )
 WRONG_POSITIONS = Code(
     "wrong-positions",
-    "warning",
-    "figures",
-    "One attention backend gives this model's tokens the wrong positions, so its text is not quite the "
+    severity="warning",
+    symptom="figures",
+    cause="One attention backend gives this model's tokens the wrong positions, so its text is not quite the "
     "model's. The timings hold. `doctor` reports it where ovbench avoids that backend, but GenAI would not.",
-    "Use the other `--attention`.",
+    cure="Use the other `--attention`.",
     check="files",
     bends_timings=False,
 )
 RANDOM_WEIGHTS = Code(
     "random-weights",
-    "info",
-    "figures",
-    "The model has [random weights](models.md#without-the-weights), so only its timings and memory mean "
-    "anything. This is a warning for a mixture of experts, which then chooses other experts than it would.",
-    "Confirm what you choose with the real weights.",
+    severity="info",
+    symptom="figures",
+    cause="The model has [random weights](models.md#without-the-weights), so only its timings and memory "
+    "mean anything. This is a warning for a mixture of experts, which then chooses other experts than it "
+    "would.",
+    cure="Confirm what you choose with the real weights.",
     bends_timings=False,
 )
 WARM_UP_ONLY = Code(
     "warm-up-only",
-    "warning",
-    "imported",
-    "Only the warm-up was run, so each figure is that of one first call, which is slow.",
-    "Run `ovbench llm-bench` with `-n 3` or more.",
+    severity="warning",
+    symptom="imported",
+    cause="Only the warm-up was run, so each figure is that of one first call, which is slow.",
+    cure="Run `ovbench llm-bench` with `-n 3` or more.",
 )
 
 

@@ -14,11 +14,11 @@ from ovbench.schema.finding import Code, Finding
 
 INVALID_JSON = Code(
     "invalid-json",
-    "warning",
-    "empty",
-    "An answer does not follow its [JSON Schema](structured-output.md). It was cut off, or the runtime or "
-    "server does not enforce all of the schema.",
-    "Raise `--max-new-tokens`, or simplify the schema and bound its texts and lists.",
+    severity="warning",
+    symptom="empty",
+    cause="An answer does not follow its [JSON Schema](structured-output.md). It was cut off, or the "
+    "runtime or server does not enforce all of the schema.",
+    cure="Raise `--max-new-tokens`, or simplify the schema and bound its texts and lists.",
     bends_timings=False,
 )
 

@@ -38,20 +38,20 @@ _IS_HARMFUL: dict[str, Callable[[float], bool]] = {
 
 SAMPLING_DEFAULTS = Code(
     "sampling-defaults",
-    "warning",
-    "gibberish",
-    "`generation_config.json` sets a temperature or repetition penalty above 1.3, or another extreme value. "
-    "ovbench ignores these defaults, but applications inherit them.",
-    "Remove them with `doctor --fix`.",
+    severity="warning",
+    symptom="gibberish",
+    cause="`generation_config.json` sets a temperature or repetition penalty above 1.3, or another extreme "
+    "value. ovbench ignores these defaults, but applications inherit them.",
+    cure="Remove them with `doctor --fix`.",
     check="sampling defaults",
 )
 GGUF_MISREAD = Code(
     "gguf-misread",
-    "warning",
-    "worse",
-    "OpenVINO GenAI loads the GGUF file but [ignores or rounds part of it](models.md#gguf). The timings "
-    "hold, but the text and the scores do not.",
-    "Serve the file with llama-server, or export the original model.",
+    severity="warning",
+    symptom="worse",
+    cause="OpenVINO GenAI loads the GGUF file but [ignores or rounds part of it](models.md#gguf). The "
+    "timings hold, but the text and the scores do not.",
+    cure="Serve the file with llama-server, or export the original model.",
     check="files",
 )
 

@@ -21,30 +21,30 @@ _CHARACTERS_BEFORE_A_DIFFERENCE = 12
 
 NO_CHAT_TEMPLATE = Code(
     "no-chat-template",
-    "error",
-    "empty",
-    "A chat model has no chat template, so it gets bare text. This is only info for a base model, or when "
-    "`--raw` is used on a chat model.",
-    "Give a template with `--chat-template FILE`, or repair a copy with `doctor --fix`.",
+    severity="error",
+    symptom="empty",
+    cause="A chat model has no chat template, so it gets bare text. This is only info for a base model, or "
+    "when `--raw` is used on a chat model.",
+    cure="Give a template with `--chat-template FILE`, or repair a copy with `doctor --fix`.",
     check="template",
 )
 WRONG_CHAT_TEMPLATE = Code(
     "wrong-chat-template",
-    "error",
-    "empty",
-    "The chat template fails, drops the message, has no generation prompt, uses another model family's "
+    severity="error",
+    symptom="empty",
+    cause="The chat template fails, drops the message, has no generation prompt, uses another model family's "
     "markers, or differs from the reference's. This is only a warning if the markers are foreign but easy "
     "questions still work.",
-    "Give the right template with `--chat-template FILE`, or repair a copy with `doctor --fix`.",
+    cure="Give the right template with `--chat-template FILE`, or repair a copy with `doctor --fix`.",
     check="template",
 )
 TEMPLATE_CONFLICT = Code(
     "template-conflict",
-    "warning",
-    "empty",
-    "A template file differs from the template inside `openvino_tokenizer.xml`, which is the one that is "
-    "used. Or GenAI's template engine fails on a valid template, or renders it differently from Jinja.",
-    "Try the template that you want with `--chat-template FILE`. The engine affects only applications.",
+    severity="warning",
+    symptom="empty",
+    cause="A template file differs from the template inside `openvino_tokenizer.xml`, which is the one that "
+    "is used. Or GenAI's template engine fails on a valid template, or renders it differently from Jinja.",
+    cure="Try the template that you want with `--chat-template FILE`. The engine affects only applications.",
     check="template",
 )
 

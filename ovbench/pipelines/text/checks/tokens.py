@@ -21,48 +21,49 @@ _WRITES_BOS = r"\{\{-?\s*bos_token\s*-?\}\}|bos_token\s*[+~]\s*"
 
 END_TOKEN_NOT_STOP = Code(
     "end-token-not-stop",
-    "error",
-    "repeats",
-    "The token that ends a turn in the chat template does not stop generation. This is only a warning if the "
-    "marker is plain text, if it only opens the next turn and was seen in no answer, or if `doctor` saw "
-    "every answer end without it.",
-    "Stop there with `--stop-token TOKEN` or `--stop-string TEXT`, or repair a copy with `doctor --fix`.",
+    severity="error",
+    symptom="repeats",
+    cause="The token that ends a turn in the chat template does not stop generation. This is only a warning "
+    "if the marker is plain text, if it only opens the next turn and was seen in no answer, or if `doctor` "
+    "saw every answer end without it.",
+    cure="Stop there with `--stop-token TOKEN` or `--stop-string TEXT`, or repair a copy with `doctor "
+    "--fix`.",
     check="stop set",
 )
 STOP_SET_CONFLICT = Code(
     "stop-set-conflict",
-    "warning",
-    "empty",
-    "An ordinary word or sign is an end token, so answers are cut short. This is only info if the wrong end "
-    "token is in a file that the runtime ignores.",
-    "Repair a copy with `doctor --fix`. For the info, edit the file that is named.",
+    severity="warning",
+    symptom="empty",
+    cause="An ordinary word or sign is an end token, so answers are cut short. This is only info if the "
+    "wrong end token is in a file that the runtime ignores.",
+    cure="Repair a copy with `doctor --fix`. For the info, edit the file that is named.",
     check="stop set",
 )
 MISSING_BOS = Code(
     "missing-bos",
-    "warning",
-    "gibberish",
-    "Prompts lack a beginning-of-sequence (BOS) token, although the turn format or the source model has one, "
-    "or perplexity triples without it.",
-    "Repair a copy with `doctor --fix`.",
+    severity="warning",
+    symptom="gibberish",
+    cause="Prompts lack a beginning-of-sequence (BOS) token, although the turn format or the source model "
+    "has one, or perplexity triples without it.",
+    cure="Repair a copy with `doctor --fix`.",
     check="BOS",
 )
 TOKENIZER_MISMATCH = Code(
     "tokenizer-mismatch",
-    "error",
-    "worse",
-    "The converted tokenizer or detokenizer disagrees with `tokenizer.json`, or does not fit the model. This "
-    "is only a warning if nothing but unusual text is affected.",
-    "Repair a copy with `doctor --fix`.",
+    severity="error",
+    symptom="worse",
+    cause="The converted tokenizer or detokenizer disagrees with `tokenizer.json`, or does not fit the "
+    "model. This is only a warning if nothing but unusual text is affected.",
+    cure="Repair a copy with `doctor --fix`.",
     check="tokenizer",
 )
 DOUBLE_BOS = Code(
     "double-bos",
-    "warning",
-    "worse",
-    "Prompts start with two beginning-of-sequence (BOS) tokens. This is only info if the template and the "
-    "tokenizer each supply one: ovbench then sends one, but another program may send both.",
-    "Repair a copy with `doctor --fix`. In your own code, encode templated text with "
+    severity="warning",
+    symptom="worse",
+    cause="Prompts start with two beginning-of-sequence (BOS) tokens. This is only info if the template and "
+    "the tokenizer each supply one: ovbench then sends one, but another program may send both.",
+    cure="Repair a copy with `doctor --fix`. In your own code, encode templated text with "
     "`add_special_tokens=False`.",
     check="BOS",
 )
