@@ -155,7 +155,7 @@ def _add_iteration_line(process: _Process, key: _Key, text: str, place: str) -> 
         return
     if key.prompt and text.startswith(_FIRST_LINE_OF_FIGURES):
         _begin_iteration(process, key, text, place)
-    # The log gives one start time for a whole chat, which is that of its first turn.
+    # A chat has one "start:" line for all its turns, which is taken for that of its first.
     if not key.prompt and text.startswith("start:"):
         key = key._replace(prompt="0")
     values = _search_patterns(_ITERATION_PATTERNS, text)

@@ -49,7 +49,7 @@ def compress(job: Job, converted: Path, task: str, tell: Callable[[Event], None]
     main_graph = graph_in(converted)
     graphs = sorted({main_graph, *converted.glob("openvino_*_model.xml")})
     # As in optimum-cli, the recipe covers Whisper's encoder too, but a language model's side graphs, such as
-    # its vision encoder, become int8.
+    # its vision encoder, become int8. Unlike there, so does a head for multi-token prediction.
     recipe_graphs = [main_graph] if job.kind in LANGUAGE_KINDS else graphs
     protected = _present_in(main_graph, protection(job))
     group_size = _compress_in_largest_groups(job, recipe_graphs, protected, tell)

@@ -42,7 +42,7 @@ class Protection:
 def protection(job: Job) -> Protection:
     """Find the layers that optimum-cli keeps out of the format that the job asks for."""
     scopes = _ignored_scopes(job)
-    # The main graph is "lm_model" in a vision-language model, and "model" in any other.
+    # The main graph is "lm_model" in a vision-language model, and "model" in a model of one graph.
     uncompressed = _layer_patterns(scopes.get("lm_model") or scopes.get("model"))
     # A preset is only for int4. Nor does it apply to int4-npu, since the command in OpenVINO's NPU guide sets
     # options of its own.
@@ -156,7 +156,8 @@ def _dataset_loader(job: Job, dataset: str) -> Callable[..., Any]:
 def _listed_id(job: Job, model_ids: Collection[str]) -> str | None:
     """Return the one of `model_ids` that means the job's model, or None if none does.
 
-    It matches as optimum-intel does: by the whole id, or else by its last part. Hub ids ignore letter case.
+    It matches by the whole id, or else by its last part, and ignores letter case as the Hub does.
+    optimum-intel is stricter: it heeds case, and finds an ignored scope only by the whole id.
     `job.names` are all the names that the model is known by, the main one first.
     """
     by_id = {model_id.lower(): model_id for model_id in model_ids}

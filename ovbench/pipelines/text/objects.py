@@ -66,9 +66,9 @@ def scheduler_for_cache(cache: PagedCache) -> Any:
         scheduler.cache_interval_multiplier = cache.checkpoint_blocks
         scheduler.num_linear_attention_blocks = cache.states
     else:
-        # A hybrid model reserves `max_num_seqs` states. Its draft model would refuse
-        # `num_linear_attention_blocks`. For other models, the limit is raised so that it never binds: no
-        # more sequences can run than there are blocks.
+        # A hybrid model with a sized cache reserves `max_num_seqs` states. A draft model that is no hybrid
+        # would refuse `num_linear_attention_blocks`. For other models, the limit is raised so that it never
+        # binds: no more sequences can run than there are blocks.
         scheduler.max_num_seqs = cache.states or max(scheduler.max_num_seqs, cache.blocks)
     return scheduler
 
@@ -81,6 +81,7 @@ def _llm_pipeline_scheduler(cache: PagedCache, user_settings: Scheduler | None) 
     scheduler = scheduler_for_cache(cache)
     if user_settings is None:
         # A bare SchedulerConfig would cut prefill into steps of 256 tokens, which LLMPipeline does not.
+        # Its own value, the largest size_t, would leave a hybrid model without a prefix cache only one state.
         scheduler.max_num_batched_tokens = sys.maxsize
         return scheduler
     # `cache.blocks` already has the user's number of blocks.

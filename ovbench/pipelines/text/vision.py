@@ -73,7 +73,8 @@ class VisionBackend(GenAIBackend):
         text_streamer = genai.TextStreamer(self.prompter.tokenizer, stream.write) if stream else None
         collector = _IdCollector(text_streamer)
         pictures = _pictures(workload.prompt.images, workload.image_size)
-        # New tensors each time, so that the pipeline cannot reuse its work on the pictures of a past call.
+        # The pipeline encodes the pictures anew in each call with a text. It would reuse its work on equal
+        # pixels if it were given a ChatHistory.
         images = [ov.Tensor(pixels[None].copy()) for pixels in pictures]
 
         def call() -> _Result:
