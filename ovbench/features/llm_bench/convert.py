@@ -205,10 +205,10 @@ def _ttft_ms(line: Iteration) -> float | None:
 def _tpot_ms(line: Iteration, e2e_ms: float, ttft_ms: float | None) -> float | None:
     """Return the time per output token after the first, or None if the line does not give it.
 
-    With GenAI, llm_bench's second-token latency is a step's time divided by the batch, and with prompt lookup
-    it is per step. With Optimum and PyTorch it is already a sequence's time per token. The file does not say
-    which ran, so this tries a factor for each, and takes the candidate nearest to the time per token that the
-    whole call implies. If no candidate is near, it takes the implied time.
+    With GenAI, llm_bench's second-token latency is a step's time divided by the batch. With Optimum and
+    PyTorch it is already a sequence's time per token. A line with fewer steps than tokens may give it per
+    step. The file does not say which holds, so this tries a factor for each, and takes the candidate
+    nearest to the time per token that the whole call implies. If no candidate is near, it takes that.
     """
     if not line.second_avg_latency or not ttft_ms or line.outputs <= 1:
         return None

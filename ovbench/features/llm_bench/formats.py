@@ -121,8 +121,7 @@ class Iteration(Frozen):
     def steps(self) -> float:
         """The number of generation steps, which is at most one for each token of a sequence.
 
-        With prompt lookup, `infer_count` is that number. But llm_bench's `infer_count` grows with the batch,
-        hence the limit.
+        llm_bench's `infer_count` grows with the batch, hence the limit.
         """
         return min(self.infer_count or self.outputs, self.outputs)
 
