@@ -184,7 +184,7 @@ CASE_AXES = (
     Axis("compile_cache", "compile cache {}"),
     Axis("draft_model", "draft {}", read=_draft_model),
     Axis("prompt_lookup", ("", "lookup"), read=_has_prompt_lookup),
-    Axis("assistant_tokens", "{} draft tokens", "Draft length", "tokens", read=_draft_tokens),
+    Axis("assistant_tokens", "draft length {}", "Draft length", "tokens", read=_draft_tokens),
     Axis("lora", "LoRA {}", "LoRA adapter", read=_lora_name),
     Axis("python", "{}"),
     Axis("compression", "{}", read=_compression),

@@ -1,19 +1,20 @@
 import pytest
 
 from ovbench.analysis.analyse import analyse
+from ovbench.analysis.names import case_names
 from ovbench.pipelines.text.metrics import generation_figures
 from ovbench.schema.case import Speculation
 from ovbench.schema.trial import speculation_counts
 from tests.builders import case, generation, output, stored, workload
 
 
-# The steps and the counters are as GenAI 2026.4 gave them, at 5 guesses a step.
+# The steps and the counters are as GenAI 2026.4 gave them, at 5 draft tokens a step.
 @pytest.mark.parametrize(
     ("lengths", "steps", "counters", "expected"),
     [
         pytest.param([12], [1, 6, 5], (5, 5), (9, 9), id="the last step"),
         pytest.param([4], [1, 3], (0, 2), (2, 2), id="short"),
-        pytest.param([2], [1, 1], (0, 0), (0, 0), id="nothing to guess"),
+        pytest.param([2], [1, 1], (0, 0), (0, 0), id="nothing to draft"),
         pytest.param([4], [1, 6], (0, 5), (2, 2), id="cut at a stop string"),
         pytest.param([20], [1, 4, 2, 6, 6, 1], (18, 14), (18, 14), id="past an end token"),
         pytest.param([20], [1, 3, 2, 2, 6, 2, 6, 2], (30, 11), (31, 12), id="sampled"),
@@ -59,3 +60,8 @@ def test_guessing_that_changes_greedy_text_is_a_finding(guesser, text, settings,
     findings = [one for one in result.findings if one.code == "guessing-changed-output"]
     expected = ((result.rows[1]["id"],), {"character": 5, "a": "a fox", "b": "a fog"})
     assert [(one.rows, one.evidence) for one in findings] == [expected] * found
+
+
+def test_cases_are_named_by_their_draft_length():
+    cases = {str(tokens): case(speculation=Speculation(tokens=tokens, lookup_ngram=3)) for tokens in (1, 5)}
+    assert case_names(cases) == {"1": "m draft length 1", "5": "m draft length 5"}
