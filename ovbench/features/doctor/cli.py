@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from ovbench.cli.models import RecipeOptions
+from ovbench.host.paths import expand_home
 
 if TYPE_CHECKING:
     from ovbench.features.doctor.fix import Fixed
     from ovbench.features.doctor.run import Diagnosis
-    from ovbench.host.paths import expand_home
     from ovbench.schema.finding import Code
 
 
