@@ -317,4 +317,6 @@ def percentile(values: Sequence[float], percent: int) -> float | None:
     index, hundredths = divmod((len(ordered) - 1) * percent, 100)
     if not hundredths:
         return ordered[index]
-    return (ordered[index] * (100 - hundredths) + ordered[index + 1] * hundredths) / 100
+    from_below = ordered[index] * (100 - hundredths)
+    from_above = ordered[index + 1] * hundredths
+    return (from_below + from_above) / 100

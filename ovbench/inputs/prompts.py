@@ -61,8 +61,8 @@ def load_prompts(
     `field` names the field of a file's records that holds the text. `sample` draws that many prompts, and
     keeps their order. One note to the user names the fields of these prompts that are not used.
     """
-    # os.path, since pathlib raises on an unknown ~user or a name that is too long.
     path = expand_home(file_or_suite)
+    # os.path, since pathlib raises on a name that is too long.
     exists = bool(file_or_suite) and os.path.exists(path)  # noqa: PTH110
     # A suite's name may be typed in any case, unless a file is spelled that way.
     suite = file_or_suite if exists else file_or_suite.lower()

@@ -58,7 +58,8 @@ def _can_be_short(row: SpeedRow) -> bool:
     # For a model on a server, the time that is saved would buy no fresh processes.
     if not row.profile or not row.runs_in_worker:
         return False
-    saved_ms = row["tpot_ms"] * (row["output_tokens"] - SHORT_TOKENS)
+    skipped_tokens = row["output_tokens"] - SHORT_TOKENS
+    saved_ms = row["tpot_ms"] * skipped_tokens
     if saved_ms < 1000 * _WORTH_SAVING_S:
         return False
     return pipeline_for(row.model_kind).has_short_trials(row.case, row.workload)

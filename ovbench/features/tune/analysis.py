@@ -40,7 +40,7 @@ class Tuned:
     tuning: Tuning
     baseline: Baseline
     candidates: dict[str, Candidate]
-    """Those that the search tried, by case id."""
+    """The candidates that the search tried, by case id."""
     gains: dict[str, Comparison] = field(default_factory=dict)
     """The choice compared with the defaults in the final rounds, by metric."""
     fault: Rejection | None = None

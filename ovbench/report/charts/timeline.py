@@ -21,6 +21,8 @@ from ovbench.report.charts.wrapping import wrap_labels
 _MOST_MARKED_POINTS = 60
 _LONGEST_MARK = 18
 _UPWARDS = (Place((0, 3), "center", "bottom"), Place((2, 3), "left", "bottom"))
+_FIRST_PANEL_IN = 2.4
+_FURTHER_PANEL_IN = 1.5
 _STEP_LINE: dict[str, Any] = {"color": INK, "linestyle": ":", "linewidth": 1.4}
 
 
@@ -65,7 +67,8 @@ def timeline_chart(
     if any(trace.steps for trace in all_traces):
         legend.append((Line2D([], [], **_STEP_LINE), "a lasting step"))
     panel_count = len(filled_panels)
-    heights_in = [2.4] + [1.5] * (panel_count - 1)
+    heights_in = [_FURTHER_PANEL_IN] * panel_count
+    heights_in[0] = _FIRST_PANEL_IN
     figure = new_figure(title, captions, 0.5 + sum(heights_in), legend)
     grid = figure.subplots(panel_count, 1, sharex=True, squeeze=False, height_ratios=heights_in)[:, 0]
     for axes, (metric, traces) in zip(grid, filled_panels, strict=True):
