@@ -106,7 +106,7 @@ def _attach_to_rows(case_finding: CaseFinding, rows: Sequence[SpeedRow], has_sev
     case_ids = {row.case_id for row in concerned}
     if has_several_cases and len(case_ids) > 1:
         labels = dict.fromkeys(row.case.label for row in concerned)
-        return _with_prefix(finding, ", ".join(labels))
+        return finding.with_prefix(", ".join(labels))
     return finding
 
 
@@ -118,14 +118,10 @@ def _with_case_names(findings: Sequence[Finding], rows: Sequence[SpeedRow]) -> l
     for finding in findings:
         names = {case_names_by_row[row_id] for row_id in finding.rows}
         if len(names) == 1:
-            named.append(_with_prefix(finding, names.pop()))
+            named.append(finding.with_prefix(names.pop()))
         else:
             named.append(finding)
     return named
-
-
-def _with_prefix(finding: Finding, prefix: str) -> Finding:
-    return finding.model_copy(update={"message": f"{prefix}: {finding.message}"})
 
 
 def _failures(case_rows: Sequence[SpeedRow]) -> Iterator[Finding]:

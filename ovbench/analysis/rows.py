@@ -305,5 +305,10 @@ def varies(rows: Iterable[Row], key: str) -> bool:
     return len({row[key] for row in rows}) > 1
 
 
+def any_has(rows: Iterable[Row], key: str) -> bool:
+    """Tell whether some row has a value for `key` that is not null, zero or empty."""
+    return any(row[key] for row in rows)
+
+
 def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)

@@ -123,8 +123,8 @@ def _locate_folder(typed: str, folder: Path, trust_remote_code: bool) -> Source:
         return Source(typed, needs_export=False, config=config, files=files, folder=folder, kind=kind)
 
     weights = weight_files(sizes)
-    if not weights and gguf_models(sizes):
-        gguf_paths = [str(Path(typed, name)) for name in gguf_models(sizes)]
+    if not weights and (gguf_names := gguf_models(sizes)):
+        gguf_paths = [str(Path(typed, name)) for name in gguf_names]
         suggestions = listed(gguf_paths, _MOST_SUGGESTED_FILES)
         raise InputError(f"{typed} is a folder of GGUF files.", f"Give one of them: {suggestions}")
     if "config.json" not in sizes:

@@ -11,14 +11,14 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.catalogue import metric_of, trial_metrics
 from ovbench.analysis.part import AnalysisPart, parts_of
 from ovbench.analysis.readings import figures_of
 from ovbench.analysis.row_names import case_namer
-from ovbench.analysis.rows import Reading, SpeedRow, Values, varies
+from ovbench.analysis.rows import Reading, Row, SpeedRow, Values, varies
 from ovbench.schema.axes import workload_traits
 from ovbench.schema.text import as_cell_text
 from ovbench.schema.trial import Failure, Generation, Imported, Trial
@@ -40,12 +40,13 @@ _SHORT_HEADINGS = {
 }
 _OUTCOME_KEYS = ("error", "finish_reason", "cache", "clock", "streamed")
 _BYTE_ORDER_MARK = "\ufeff"
+RowType = TypeVar("RowType", bound=Row)
 
 
 @dataclass(frozen=True)
-class Column:
+class Column(Generic[RowType]):
     heading: str
-    cell: Callable[[SpeedRow], str]
+    cell: Callable[[RowType], str]
     """Gives the text that this column has for a row."""
     numeric: bool = True
 
@@ -59,7 +60,7 @@ class Table:
     """The texts of each line."""
 
 
-def make_table(columns: Sequence[Column], rows: Sequence[SpeedRow]) -> Table:
+def make_table(columns: Sequence[Column[RowType]], rows: Sequence[RowType]) -> Table:
     headings = [column.heading for column in columns]
     numeric = [column.numeric for column in columns]
     lines = []
@@ -72,7 +73,7 @@ def short_heading(key: str) -> str:
     return _SHORT_HEADINGS.get(key) or metric_of(key).heading
 
 
-def metric_column(heading: str, key: str) -> Column:
+def metric_column(heading: str, key: str) -> Column[SpeedRow]:
     """Make the column for a metric, in which an estimate is marked with ~."""
 
     def cell(row: SpeedRow) -> str:
@@ -84,7 +85,7 @@ def metric_column(heading: str, key: str) -> Column:
     return Column(heading, cell)
 
 
-def interval_column(rows: Sequence[SpeedRow], key: str) -> Column:
+def interval_column(rows: Sequence[SpeedRow], key: str) -> Column[SpeedRow]:
     """Make the column for the confidence interval of a metric.
 
     A row that was measured in a single process has only the range of its trials. Beside rows that have
@@ -107,11 +108,11 @@ def interval_column(rows: Sequence[SpeedRow], key: str) -> Column:
     return Column(heading, cell)
 
 
-def text_column(heading: str, key: str) -> Column:
+def text_column(heading: str, key: str) -> Column[SpeedRow]:
     return Column(heading, lambda row: str(row[key] or "-"), numeric=False)
 
 
-def host_and_case_columns(rows: Sequence[SpeedRow], *, always_case: bool = False) -> list[Column]:
+def host_and_case_columns(rows: Sequence[SpeedRow], *, always_case: bool = False) -> list[Column[SpeedRow]]:
     """Make a column for the host and one for the case, each only where the rows differ in it.
 
     `always_case` keeps the case's column anyway. A label that several cases all share is left out of it.

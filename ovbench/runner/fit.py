@@ -66,7 +66,7 @@ class Fitter:
 
         Nothing is ruled out for a model that is at hand, since `fitted` can check that exactly and at once.
         """
-        sources = [self._source(model) for model in models_of(stand_in)]
+        sources = [self._source(model) for model in stand_in.models]
         if all(source.folder and not source.needs_export for source in sources):
             return {}
         weights_refusal = self._why_weights_do_not_fit(stand_in)
@@ -83,7 +83,7 @@ class Fitter:
 
     def has_models(self, stand_in: Case) -> bool:
         """Tell whether the case's models are at hand: they need no download, no export and no server."""
-        return all(self.has_model(model) for model in models_of(stand_in))
+        return all(self.has_model(model) for model in stand_in.models)
 
     def has_model(self, stand_in: ModelInfo) -> bool:
         return self._is_at_hand(stand_in.source, stand_in.recipe)
@@ -207,10 +207,3 @@ def _too_long(workload: Workload, least_tokens: int, context: int) -> TooLongErr
         f"{workload.max_new_tokens:,} more were asked for, but this model holds {context:,}.",
         fix,
     )
-
-
-def models_of(case: Case) -> list[ModelInfo]:
-    """List the case's model, and its draft model if it has one."""
-    if case.speculation and case.speculation.draft:
-        return [case.model, case.speculation.draft]
-    return [case.model]

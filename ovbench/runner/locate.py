@@ -89,6 +89,4 @@ def _locate_drafts(plan: Plan, models: dict[str, Source]) -> dict[str, Source]:
 def _locate_adapters(plan: Plan) -> dict[str, tuple[Adapter, Path]]:
     """Check the LoRA adapters, which are local files. `lora_alpha` replaces each one's own scale."""
     named = [typed for typed in plan.lora if typed.lower() != NONE]
-    if not named:
-        return {}
     return {typed: locate_adapter(typed, plan.lora_alpha) for typed in named}

@@ -11,11 +11,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ovbench.analysis.findings import CASE_FAILED
+from ovbench.models.adapter import check_adapter_fits
 from ovbench.models.estimate import check_download_or_export
 from ovbench.models.resolve import materialize
 from ovbench.runner.environments import Interpreter, newer_tokenizer_release, runtime_for
 from ovbench.runner.expand import Expansion, Skip
-from ovbench.runner.fit import Fitter, models_of
+from ovbench.runner.fit import Fitter
 from ovbench.runner.pipeline import pipeline_for
 from ovbench.runner.session import PreparedCase
 from ovbench.schema.backend import Demand, Shape
@@ -228,7 +229,7 @@ class _Preparer:
 
     def check_unmade(self, stand_in: Case) -> None:
         """Raise the errors that making the case's models would raise before its real work, and make none."""
-        for model in models_of(stand_in):
+        for model in stand_in.models:
             key = (model.source, model.recipe)
             if key not in self._makeable and not self._fitter.has_model(model):
                 check_download_or_export(self._expansion.sources[model.source], model.recipe)
@@ -252,8 +253,6 @@ class _Preparer:
         """Return the path of the case's LoRA adapter, if it has one. Raise if it does not fit the model."""
         if not stand_in.lora:
             return None
-        from ovbench.models.adapter import check_adapter_fits
-
         _, file = self._expansion.adapters[stand_in.lora.source]
         check_adapter_fits(stand_in.lora, file, model)
         return str(file)

@@ -102,14 +102,18 @@ class Case(Frozen):
     """Whether that environment is too old for the model's tokenizer, and gets its token ids from ours."""
 
     @property
+    def models(self) -> list[ModelInfo]:
+        """Its model, and its draft model if it has one."""
+        if self.speculation and self.speculation.draft:
+            return [self.model, self.speculation.draft]
+        return [self.model]
+
+    @property
     def id(self) -> str:
         """An id that is the same for the same label, settings and model content, wherever the files lie."""
         settings = self.model_dump(mode="json", exclude=_NOT_IN_CASE_ID, exclude_defaults=True)
-        models = [self.model]
-        if self.speculation and self.speculation.draft:
-            models.append(self.speculation.draft)
         # A model without files to hash, such as a server's, is known by its source and its export settings.
-        contents = [model.content_hash or (model.source, model.recipe) for model in models]
+        contents = [model.content_hash or (model.source, model.recipe) for model in self.models]
         return content_id(settings, contents)
 
 

@@ -33,6 +33,10 @@ class Finding(Frozen):
     rows: tuple[str, ...] = ()
     """The ids of the rows that it is about, if any."""
 
+    def with_prefix(self, prefix: str) -> Self:
+        """Return a copy whose message first says whom it concerns, as in "int4: ..."."""
+        return self.model_copy(update={"message": f"{prefix}: {self.message}"})
+
     def is_of(self, *codes: "Code") -> bool:
         """Tell whether it is of any of these kinds."""
         return any(self.code == code.name for code in codes)

@@ -128,14 +128,9 @@ def _gflop_s_limit(row: SpeedRow, limits: Limits) -> float:
     return max(limits.float_gflop_s, limits.quantized_gflop_s)
 
 
-def _device_of(row: SpeedRow) -> str:
-    """Return the device that the model ran on, or else the one that was asked for."""
-    return str(row["execution_device"] or row["device"])
-
-
 def _limits_for(row: SpeedRow) -> Limits | None:
     """Return the limits that were probed with the row's device and threads, or None if there are none."""
-    device = _device_of(row)
+    device = str(row["execution_device"] or row["device"])
     # One GPU is listed as GPU, and a compiled model calls it GPU.0.
     device_names = (device, device.removesuffix(".0"))
     for limits in row.host.limits:
@@ -165,7 +160,7 @@ def _why_no_shares(row: SpeedRow, limits: Limits | None) -> str | None:
     if footprint.has_experts:
         return "a mixture of experts uses only some of its weights for a token"
     if not limits:
-        if _device_of(row) == "CPU" and row["threads"]:
+        if row.ran_on_cpu and row["threads"]:
             return f"ovbench devices --probe --threads {row['threads']} has not been run"
         return "its device was not probed"
     if row["core_type"]:  # The user chose the kind of cores with --core-type.

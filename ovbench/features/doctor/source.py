@@ -18,6 +18,7 @@ from ovbench.models.resolve import fetch
 from ovbench.models.source import Source
 from ovbench.pipelines.text.checks.facts import Difference, Ids, PromptFacts
 from ovbench.pipelines.text.checks.gguf import added_tokens
+from ovbench.pipelines.text.prompting import common_prefix_length
 from ovbench.schema.backend import Tokenizing
 from ovbench.schema.progress import Progress
 
@@ -179,9 +180,7 @@ def _metaspace_variants(tokenizer: Tokenizer) -> list[Tokenizer]:
 def _differing_parts(source_ids: list[int], runtime_ids: list[int]) -> tuple[Ids, Ids]:
     """Return a few ids of each list, from the first that differs up to where the lists agree again."""
     shared_length = min(len(source_ids), len(runtime_ids))
-    start = 0
-    while start < shared_length and source_ids[start] == runtime_ids[start]:
-        start += 1
+    start = common_prefix_length(source_ids, runtime_ids)
     end = start + _MOST_DIFFERING_IDS
     for index in range(start, min(end, shared_length)):
         if source_ids[index] == runtime_ids[index]:

@@ -18,6 +18,7 @@ from ovbench.features.quality.findings import (
     has_lost_quality,
     loss_in_words,
 )
+from ovbench.features.quality.metrics import MOST_NATS
 from ovbench.models.recipe import RECOMMENDED_COMPRESSION
 from ovbench.pipelines.text.checks.remedies import Commands
 from ovbench.pipelines.text.protocols import LogProbs
@@ -33,8 +34,6 @@ _POOR_BITS_WHEN_TINY = 1.1
 _TINY_PARAMETERS = 80e6
 _FLOAT_FORMATS = ("fp32", "fp16", "bf16", "f32", "f16")
 _FORMATS_OF_8_BITS_OR_MORE = (*_FLOAT_FORMATS, "fp8", "int8", "q8_0")
-# Beyond this, exp() overflows.
-_MOST_NATS = 700
 _MOST_TENSORS_IN_EVIDENCE = 8
 
 
@@ -73,7 +72,7 @@ def fluency(scores: Sequence[LogProbs], text_bytes: int) -> Fluency:
     nats = -sum(sum_log_probs(log_probs) for log_probs in scores)
     token_count = sum(len(log_probs) for log_probs in scores)
     nats_per_token = nats / token_count
-    perplexity = math.exp(nats_per_token) if nats_per_token < _MOST_NATS else math.inf
+    perplexity = math.exp(nats_per_token) if nats_per_token < MOST_NATS else math.inf
     return Fluency(perplexity, bits_per_byte=nats / math.log(2) / text_bytes)
 
 

@@ -33,10 +33,10 @@ _OVERRIDDEN_BY = {
 """Each of these flags has no effect if one of the flags in its tuple is given too."""
 
 
-def drop_ignored(flags: Namespace) -> list[str]:
+def drop_ignored(flags: Namespace, defaults: dict[str, Any]) -> list[str]:
     """Reset each flag that has no effect to its default, and return a note about each."""
     notes = []
-    for name, default in _defaults(flags).items():
+    for name, default in defaults.items():
         if getattr(flags, name) == default:
             continue
         if reason := _why_ignored(name, flags):
@@ -45,14 +45,14 @@ def drop_ignored(flags: Namespace) -> list[str]:
     return notes
 
 
-def refuse_unsupported(flags: Namespace) -> None:
+def refuse_unsupported(flags: Namespace, defaults: dict[str, Any]) -> None:
     """Raise an InputError for a flag that ovbench cannot follow. Call `drop_ignored` first."""
     for spellings, fix in REFUSED.items():
         name = spellings[-1].removeprefix("--")
         if getattr(flags, name) is not None:
             raise InputError(f"{'/'.join(spellings)} is not supported.", fix)
     for name in TASKS[flags.task].refused.split():
-        if getattr(flags, name) != _defaults(flags)[name]:
+        if getattr(flags, name) != defaults[name]:
             raise InputError(
                 f"--{name} is not supported for {flags.task}.",
                 "Leave it out, or keep llm_bench for this run.",
@@ -61,7 +61,7 @@ def refuse_unsupported(flags: Namespace) -> None:
         raise InputError("--texts and --texts_file both give the documents.", "Keep one.")
 
 
-def _defaults(flags: Namespace) -> dict[str, Any]:
+def flag_defaults(flags: Namespace) -> dict[str, Any]:
     """Return the value that each flag has when only the model is given."""
     return vars(parse_flags(["-m", flags.model]))
 

@@ -11,7 +11,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from ovbench.features.llm_bench.formats import PRECISION_FOLDER, without_none
-from ovbench.features.llm_bench.ignored_flags import drop_ignored, refuse_unsupported
+from ovbench.features.llm_bench.ignored_flags import drop_ignored, flag_defaults, refuse_unsupported
 from ovbench.features.llm_bench.inputs import is_templated, prompts_of
 from ovbench.features.llm_bench.iterations import Heading
 from ovbench.features.llm_bench.tasks import CHAT, TASKS
@@ -56,8 +56,9 @@ def to_plan(flags: Namespace, kind: Kind | None = None) -> Plan:
     about each of those in `flags.notes`.
     """
     flags.task = _choose_task(flags, kind)
-    flags.notes = drop_ignored(flags)
-    refuse_unsupported(flags)
+    defaults = flag_defaults(flags)
+    flags.notes = drop_ignored(flags, defaults)
+    refuse_unsupported(flags, defaults)
     task_kind = TASKS[flags.task].kind
     properties = _load_properties(flags)
     values: dict[str, object] = {

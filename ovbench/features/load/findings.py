@@ -103,7 +103,7 @@ def load_findings(rows: Sequence[LoadRow]) -> Iterator[Finding]:
         for rule in rules:
             for finding in rule(curve):
                 if name:
-                    yield finding.model_copy(update={"message": f"{name}: {finding.message}"})
+                    yield finding.with_prefix(name)
                 else:
                     yield finding
     yield from _too_few_samples(rows)
@@ -206,10 +206,11 @@ def _noisy_machine(curve: Sequence[LoadRow]) -> Iterator[Finding]:
     worst_by_kind: dict[str, float] = {}
     disturbed_rows = []
     for row in curve:
-        for kind, amount in _disturbances_of(row):
+        amounts = list(_disturbances_of(row))
+        if amounts:
+            disturbed_rows.append(row)
+        for kind, amount in amounts:
             worst_by_kind[kind] = max(amount, worst_by_kind.get(kind, 0))
-            if row not in disturbed_rows:
-                disturbed_rows.append(row)
     if disturbed_rows:
         cause = disturbances_in_words(worst_by_kind)
         message = f"At {level_names(disturbed_rows)}, {cause}. These timings may be far too slow."

@@ -3,12 +3,13 @@
 A level is one amount of load, and has one row. A curve is the levels of one case, from light to heavy.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.row_names import condition_marks, with_marks
+from ovbench.analysis.rows import any_has
 from ovbench.features.load.analysis import (
     KEYS,
     LoadRow,
@@ -24,7 +25,7 @@ from ovbench.report.conditions import caption
 from ovbench.report.part import Part, Section
 from ovbench.report.statements import Rank, Statement, joined_names
 from ovbench.report.subject import MOST_NAMED, Subject
-from ovbench.report.tables import Table
+from ovbench.report.tables import Column, Table, make_table
 from ovbench.schema.record import Stored
 from ovbench.schema.text import counted
 
@@ -34,25 +35,19 @@ if TYPE_CHECKING:
 _LATENCY_HEADINGS = {"ttft": "TTFT ms", "tpot": "TPOT ms", "itl": "gap ms", "e2e": "whole ms"}
 
 
-class _Column(NamedTuple):
-    heading: str
-    cell: Callable[[LoadRow], str]
-    is_numeric: bool = True
-
-
 def load_tables(analysed: Analysed) -> list[Table]:
     """Make a table of what was served, and one of the latencies. A single one would not fit a terminal."""
     rows = []
     for curve in curves(load_rows(analysed)):
         rows += curve
-    name_columns = []
+    name_columns: list[Column[LoadRow]] = []
     if analysed.merged or any(curve_name(row, rows) for row in rows):
-        name_columns.append(_Column("case", lambda row: _curve_or_case_name(row, rows), is_numeric=False))
-    name_columns.append(_Column("load", lambda row: row["level"], is_numeric=False))
+        name_columns.append(Column("case", lambda row: _curve_or_case_name(row, rows), numeric=False))
+    name_columns.append(Column("load", lambda row: row["level"], numeric=False))
 
-    tables = [_table(name_columns + _throughput_columns(rows), rows)]
+    tables = [make_table(name_columns + _throughput_columns(rows), rows)]
     if any(row["completed"] for row in rows):
-        tables.append(_table(name_columns + _latency_columns(), rows))
+        tables.append(make_table(name_columns + _latency_columns(), rows))
     return tables
 
 
@@ -61,9 +56,9 @@ def _curve_or_case_name(row: LoadRow, rows: Sequence[LoadRow]) -> str:
     return curve_name(row, rows) or str(row["case"])
 
 
-def _throughput_columns(rows: Sequence[LoadRow]) -> list[_Column]:
+def _throughput_columns(rows: Sequence[LoadRow]) -> list[Column[LoadRow]]:
     columns = [
-        _Column("done", _completed_cell),
+        Column("done", _completed_cell),
         _figure_column("failed", "failed"),
         _figure_column("dropped", "dropped"),
         _figure_column("in", "input_tokens"),
@@ -80,13 +75,13 @@ def _throughput_columns(rows: Sequence[LoadRow]) -> list[_Column]:
     if any(row["goodput_rps"] is not None for row in rows):
         columns.append(_figure_column("good req/s", "goodput_rps"))
     if any(row["slo"] for row in rows):
-        columns.append(_Column("within SLO", _slo_cell))
+        columns.append(Column("within SLO", _slo_cell))
     if any(row["warnings"] for row in rows):
-        columns.append(_Column("!", _warning_cell, is_numeric=False))
+        columns.append(Column("!", _warning_cell, numeric=False))
     return columns
 
 
-def _latency_columns() -> list[_Column]:
+def _latency_columns() -> list[Column[LoadRow]]:
     columns = []
     for latency, heading in _LATENCY_HEADINGS.items():
         for percent in (50, 99):
@@ -94,17 +89,8 @@ def _latency_columns() -> list[_Column]:
     return columns
 
 
-def _table(columns: Sequence[_Column], rows: Sequence[LoadRow]) -> Table:
-    headings = [column.heading for column in columns]
-    numeric = [column.is_numeric for column in columns]
-    lines = []
-    for row in rows:
-        lines.append([column.cell(row) for column in columns])
-    return Table(headings, numeric, lines)
-
-
-def _figure_column(heading: str, key: str) -> _Column:
-    return _Column(heading, lambda row: _figure_cell(row, key))
+def _figure_column(heading: str, key: str) -> Column[LoadRow]:
+    return Column(heading, lambda row: _figure_cell(row, key))
 
 
 def _figure_cell(row: LoadRow, key: str) -> str:
@@ -153,16 +139,12 @@ def _slo_cell(row: LoadRow) -> str:
 def load_legend(analysed: Analysed) -> str:
     """Explain the columns, and those kinds of load and marks that the tables have."""
     rows = load_rows(analysed)
-
-    def any_row_has(key: str) -> bool:
-        return any(row[key] for row in rows)
-
     sentences = []
-    if any_row_has("concurrency"):
+    if any_has(rows, "concurrency"):
         sentences.append("Users: each asks again as soon as it has its answer.")
-    if any_row_has("rate"):
+    if any_has(rows, "rate"):
         sentences.append("Requests/s: Poisson arrivals, timed from when they were due, so waiting counts.")
-    if any_row_has("speed"):
+    if any_has(rows, "speed"):
         sentences.append("Speed: of the trace's arrivals, timed from when they were due, so waiting counts.")
     sentences.append(
         "In, out: mean tokens of a request. Total tok/s: output tokens of completed requests over the whole "
@@ -171,11 +153,11 @@ def load_legend(analysed: Analysed) -> str:
     distinct_slos = dict.fromkeys(slo_text(row["slo"]) for row in rows if row["slo"])
     if distinct_slos:
         sentences.append(f"SLO: {'; '.join(distinct_slos)}. Good: completed within it.")
-    if any_row_has("too_few_samples"):
+    if any_has(rows, "too_few_samples"):
         sentences.append("*: too few samples for this percentile.")
-    if any_row_has("counts_estimated") or any_row_has("steps_estimated"):
+    if any_has(rows, "counts_estimated") or any_has(rows, "steps_estimated"):
         sentences.append("~: estimated, since the server sent no counts or several tokens in a chunk.")
-    if any_row_has("warnings"):
+    if any_has(rows, "warnings"):
         sentences.append("!: a warning or error concerns this row.")
     return " ".join(sentences)
 

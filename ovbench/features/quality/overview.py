@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.case_summaries import CaseSummary
-from ovbench.analysis.rows import Row
+from ovbench.analysis.rows import Row, any_has
 from ovbench.analysis.statistics import CONFIDENCE
 from ovbench.features.quality.analysis import accuracy_basis, quality_of
 from ovbench.features.quality.change import Change, change_from_reference, paired_change
-from ovbench.features.quality.tables import HEADINGS, any_has, format_figure
+from ovbench.features.quality.tables import HEADINGS, format_figure
 from ovbench.report.part import Cell
 from ovbench.report.statements import joined_names
 

@@ -7,7 +7,6 @@ Cases that differ only in their settings share one location, and so one tokeniza
 
 import contextlib
 import itertools
-import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -34,6 +33,7 @@ from ovbench.features.quality.spans import Windows, choice_spans, text_windows
 from ovbench.models.source import Source
 from ovbench.pipelines.text.checks.files import GGUF_MISREAD
 from ovbench.pipelines.text.checks.tokens import TOKENIZER_MISMATCH
+from ovbench.pipelines.text.prompting import common_prefix_length
 from ovbench.pipelines.text.protocols import Span
 from ovbench.runner.run import RunRequest
 from ovbench.runner.session import PreparedCase, Recorder, as_failure
@@ -356,7 +356,7 @@ def _is_server_without_tokenizer(session: ScoringSession) -> bool:
 def _first_difference_in_words(
     session: ScoringSession, ids: tuple[int, ...], reference_ids: tuple[int, ...]
 ) -> str:
-    index = len(os.path.commonprefix([ids, reference_ids]))  # noqa: RUF071 - these are ids, not paths
+    index = common_prefix_length(ids, reference_ids)
     nearby_text = session.decode(ids[max(0, index - 3) : index + 4])
     return f'at token {index + 1:,}, near "{excerpt(nearby_text, 40)}"'
 

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from ovbench.analysis.metrics import Metric
-from ovbench.analysis.rows import Row, Values
+from ovbench.analysis.rows import Row, Values, any_has
 from ovbench.analysis.statistics import CONFIDENCE
 from ovbench.features.quality.change import Change, change_from_reference, paired_change
 from ovbench.features.quality.metrics import QUALITY_METRICS
@@ -48,11 +48,6 @@ def quality_sections(subject: Subject) -> Iterator[Section]:
     if rows:
         tables = list(_tables(subject, rows))
         yield Section("Quality", tables, _legend(rows), is_detail=_overview_covers(subject, rows))
-
-
-def any_has(rows: Sequence[Row], key: str) -> bool:
-    """Tell whether some row has a value for `key` that is not null, zero or empty."""
-    return any(row[key] for row in rows)
 
 
 def format_figure(key: str, value: float | None, stderr: float | None = None) -> str:

@@ -33,7 +33,7 @@ def glance(subject: Subject) -> Section | None:
             return None
 
     # Each column is paired with the rows that its cells are made of, one for each line.
-    columns = [
+    columns: list[tuple[Column[SpeedRow], list[SpeedRow]]] = [
         (Column("prompt", prompt_in_words, numeric=False), prompt_rows),
         (metric_column("tokens\nin", "input_tokens"), prompt_rows),
     ]
@@ -63,7 +63,7 @@ def _is_plain(rows: Sequence[SpeedRow]) -> bool:
     return True
 
 
-def _fixed_columns(rows: Sequence[SpeedRow]) -> list[Column]:
+def _fixed_columns(rows: Sequence[SpeedRow]) -> list[Column[SpeedRow]]:
     return [
         _first_token_column("fixed"),
         metric_column("fixed\ntokens/s", "decode_tok_s"),
@@ -72,7 +72,7 @@ def _fixed_columns(rows: Sequence[SpeedRow]) -> list[Column]:
     ]
 
 
-def _natural_columns(rows: Sequence[SpeedRow], *, with_interval: bool) -> Iterator[Column]:
+def _natural_columns(rows: Sequence[SpeedRow], *, with_interval: bool) -> Iterator[Column[SpeedRow]]:
     yield Column("natural\ntokens", _length_cell)
     yield _first_token_column("natural")
     yield metric_column("natural\ntokens/s", "decode_tok_s")
@@ -81,7 +81,7 @@ def _natural_columns(rows: Sequence[SpeedRow], *, with_interval: bool) -> Iterat
     yield Column("natural\nrepeats", lambda row: repetition_cell(row, "answer_"))
 
 
-def _first_token_column(mode: str) -> Column:
+def _first_token_column(mode: str) -> Column[SpeedRow]:
     ttft = metric_column("", "ttft_ms")
 
     def cell(row: SpeedRow) -> str:

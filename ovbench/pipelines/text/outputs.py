@@ -17,7 +17,7 @@ from ovbench.pipelines.text.findings import made_up_prompt
 from ovbench.pipelines.text.prompting import abridged
 from ovbench.pipelines.text.repetition import loop_in_text
 from ovbench.report.part import OutputSpan, PromptOutputs, ShownOutput
-from ovbench.schema.text import counted
+from ovbench.schema.text import counted, listed
 
 _MOST_CASE_NAMES = 6
 
@@ -42,7 +42,7 @@ def outputs_by_prompt(analysed: Analysed) -> Iterator[PromptOutputs]:
         for prompt, prompt_rows in rows_by_prompt.items():
             outputs = []
             for equal_rows in _group_by_output(prompt_rows):
-                case_names = _join_names([name_case(row) for row in equal_rows])
+                case_names = listed(map(name_case, equal_rows), _MOST_CASE_NAMES, "; ")
                 outputs.append(ShownOutput(case_names, _remarks(equal_rows[0]), _pieces(equal_rows[0])))
             yield PromptOutputs(prompt_rows[0]["workload"], prompt, outputs)
 
@@ -82,13 +82,6 @@ def _pieces(row: SpeedRow) -> list[OutputSpan]:
         distinct_names = tuple(dict.fromkeys(names))
         pieces.append(OutputSpan(text[start:stop], distinct_names))
     return pieces
-
-
-def _join_names(names: Sequence[str]) -> str:
-    text = "; ".join(names[:_MOST_CASE_NAMES])
-    if len(names) > _MOST_CASE_NAMES:
-        text += f" and {len(names) - _MOST_CASE_NAMES:,} more"
-    return text
 
 
 def _remarks(row: SpeedRow) -> list[str]:

@@ -154,7 +154,7 @@ def method_notes(rows: Sequence[SpeedRow]) -> Iterator[str]:
         yield "Unknown: a server that runs on does not say where the answer ended."
 
 
-def _ttft_column() -> Column:
+def _ttft_column() -> Column[SpeedRow]:
     """Make the column of the time to first token, in which that of a cached prompt is marked as warm."""
     ttft = metric_column("TTFT ms", "ttft_ms")
 
@@ -166,7 +166,7 @@ def _ttft_column() -> Column:
     return Column(ttft.heading, cell)
 
 
-def _weights_column(rows: Sequence[SpeedRow]) -> Column:
+def _weights_column(rows: Sequence[SpeedRow]) -> Column[SpeedRow]:
     """Make the column of weight formats. It adds what differs among exports of one format."""
 
     def cell(row: SpeedRow) -> str:
@@ -185,7 +185,7 @@ def _weights_column(rows: Sequence[SpeedRow]) -> Column:
     return Column("weights", cell, numeric=False)
 
 
-def _method_column(rows: Sequence[SpeedRow]) -> list[Column]:
+def _method_column(rows: Sequence[SpeedRow]) -> list[Column[SpeedRow]]:
     """Return the column that says whose clock timed each row, or no column if all had the runtime's."""
     cells = {_method_cell(row) for row in rows}
     # Every turn of a chat is streamed, and its table has no room to say so in each row.
@@ -200,14 +200,14 @@ def _method_cell(row: SpeedRow) -> str:
     return words.removeprefix("from ").removesuffix(" clock")
 
 
-def _column_if_known(rows: Sequence[SpeedRow], heading: str, key: str) -> list[Column]:
+def _column_if_known(rows: Sequence[SpeedRow], heading: str, key: str) -> list[Column[SpeedRow]]:
     """Return the column of a metric, or no column if no row has that metric."""
     if any(row[key] is not None for row in rows):
         return [metric_column(heading, key)]
     return []
 
 
-def _interval_column(rows: Sequence[SpeedRow], key: str) -> list[Column]:
+def _interval_column(rows: Sequence[SpeedRow], key: str) -> list[Column[SpeedRow]]:
     """Return the column of a metric's interval, or no column if no row has intervals."""
     if any(row["interval_basis"] for row in rows):
         return [interval_column(rows, key)]

@@ -68,7 +68,7 @@ def chart_against(points: Sequence[Row], x: str, y: str, hue: str | None, captio
     An `x` that is no number gives bars. A number that the user set gives lines, and a number that was
     measured gives a scatter plot.
     """
-    points = _with_both(points, x, y)
+    points = with_both(points, x, y)
     if not points:
         return None
     title = f"{metric_of(y).title} by {in_a_title(metric_of(x))}"
@@ -90,7 +90,7 @@ def trend_chart(points: Sequence[Row], x: str, y: str, caption: str) -> Chart | 
 
     With several lines the title has only the range over all, since singling one out would claim a lead.
     """
-    points = _with_both(points, x, y)
+    points = with_both(points, x, y)
     chart = chart_against(points, x, y, None, caption)
     if not chart:
         return None
@@ -109,7 +109,7 @@ def trend_chart(points: Sequence[Row], x: str, y: str, caption: str) -> Chart | 
     return chart.titled(f"{metric.title}: {first_value} to {last_value} {metric.unit}, with {x_range}")
 
 
-def _with_both(points: Sequence[Row], x: str, y: str) -> list[Row]:
+def with_both(points: Sequence[Row], x: str, y: str) -> list[Row]:
     return [point for point in points if point.get(x) is not None and point.get(y) is not None]
 
 

@@ -15,7 +15,7 @@ from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.catalogue import main_key, metric_of
 from ovbench.analysis.rows import Row, SpeedRow, group_rows
 from ovbench.analysis.selection import checked_key
-from ovbench.report.charts.against import chart_against
+from ovbench.report.charts.against import chart_against, with_both
 from ovbench.report.charts.grouping import is_numeric, is_setting
 from ovbench.report.charts.heat import heat_map
 from ovbench.report.charts.style import Chart
@@ -52,7 +52,7 @@ def described_chart(analysed: Analysed, x: str | None, y: str | None, hue: str |
         keys.append(hue)
 
     for rows in rows_of_each_kind:
-        if not any(row.get(x) is not None and row.get(y) is not None for row in rows):
+        if not with_both(rows, x, y):
             continue
         name, chart = _draw(analysed, _points(rows, keys), x, y, hue)
         if chart:

@@ -11,7 +11,7 @@ from matplotlib.backend_bases import RendererBase
 from matplotlib.text import Annotation
 from matplotlib.transforms import Bbox
 
-_POINTS_PER_INCH = 72
+POINTS_PER_INCH = 72
 
 
 class Place(NamedTuple):
@@ -114,7 +114,7 @@ class _FreeSpace:
         box = label.get_window_extent(self._renderer)
         overhang_pixels = max(0, box.x1 - self._frame.x1)
         x, y = label.xyann
-        label.xyann = (x - overhang_pixels * _POINTS_PER_INCH / label.figure.dpi, y)
+        label.xyann = (x - overhang_pixels * POINTS_PER_INCH / label.figure.dpi, y)
         self._taken[label] = label.get_window_extent(self._renderer)
 
     def _is_free(self, box: Bbox) -> bool:

@@ -22,7 +22,7 @@ from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter
 
 from ovbench.analysis.metrics import Metric
-from ovbench.report.charts.placing import place_labels
+from ovbench.report.charts.placing import POINTS_PER_INCH, place_labels
 from ovbench.report.charts.wrapping import display_width, wrap_label, wrap_labels
 
 LegendEntry = tuple[Any, str]
@@ -44,7 +44,6 @@ WIDTH_IN = 11.0
 LIMIT_LINE: dict[str, Any] = {"color": INK, "linestyle": ":", "linewidth": 1.2}
 _MOST_CASES_IN_FULL = 60
 _MARKERS = "osD^vPX*"
-_POINTS_PER_INCH = 72
 _LINE_SPACING = 1.3
 
 _TITLE_SIZE = 14
@@ -278,7 +277,7 @@ def _small_print_properties(caption: str, scale: float) -> dict[str, Any]:
 
 def _height_in(text: Text) -> float:
     line_count = len(text.get_text().splitlines())
-    return line_count * _LINE_SPACING * float(text.get_fontsize()) / _POINTS_PER_INCH
+    return line_count * _LINE_SPACING * float(text.get_fontsize()) / POINTS_PER_INCH
 
 
 def _heading_properties(title: str) -> dict[str, Any]:
