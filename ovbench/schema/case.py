@@ -26,6 +26,8 @@ _NOT_IN_WORKLOAD_ID: dict[str, Any] = {"prompt": {"images": {"__all__": {"path"}
 class Message(Frozen):
     role: Literal["system", "user", "assistant"]
     content: str
+    thought: str | None = None
+    """What the assistant thought before it said this. A chat template decides whether that is sent again."""
 
 
 class Media(Frozen):
@@ -128,7 +130,7 @@ class Formatting(Frozen):
     chat_template: str | None = None
     """Jinja source that stands in for the model's own."""
     variables: dict[str, Scalar] = {}
-    """Variables for the template, such as enable_thinking."""
+    """Variables for the template. --thinking adds the template's own switch to these."""
 
 
 class Sampling(Frozen):

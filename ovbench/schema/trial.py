@@ -59,9 +59,22 @@ class Output(Frozen):
     text: str
     """The whole output as an application would show it, without special tokens."""
     answer: str
-    """The text up to `end_token_at`, without the reasoning that a server sent apart."""
+    """The text up to `end_token_at`, without any thought."""
     tail: str | None = None
     """The text that fixed mode forced after the end token, with special tokens spelled out."""
+    thought: str = ""
+    """What a reasoning model wrote before its answer, without the marks around it."""
+    thinking_tokens: int | None = None
+    """The tokens before the answer's first, marks included. Without an answer, all up to `end_token_at`.
+
+    It is None in formats 1 and 2, which did not tell thought from answer.
+    """
+
+    @property
+    def is_only_thought(self) -> bool:
+        """Whether the model thought, and never came to an answer."""
+        length = self.end_token_at or self.token_count
+        return bool(self.thinking_tokens) and self.thinking_tokens == length
 
 
 class Exchange(Frozen):
@@ -80,6 +93,10 @@ class Exchange(Frozen):
     Unless the server counted each chunk's tokens, `step_tokens` are then estimated from the text's length.
     """
     first_token_time: FirstTokenTime = None
+    first_answer_ms: float | None = None
+    """When the first chunk of the answer came, if there was thought before it."""
+    hidden_tokens: int = 0
+    """The tokens of thought that the server counted but did not send. No step holds them."""
     server_cpu_s: float | None = None
     """The CPU time of a server on this machine whose processes could be seen."""
 

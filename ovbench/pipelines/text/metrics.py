@@ -6,7 +6,9 @@ output up to the first end token. The "tail" is what fixed mode forces after tha
 part of a trial that it times: the "wait" for the first token, or the later "steps".
 """
 
+import bisect
 import functools
+import itertools
 import statistics
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
@@ -30,6 +32,9 @@ Formula = Callable[["Generated"], float | None]
 def _tokens_after_first_step(generation: Generation) -> int:
     """Count the whole batch's tokens after its first step. Of beams, only the returned sequence counts."""
     all_tokens = sum(output.token_count for output in generation.outputs)
+    if generation.exchange:
+        # Thought that a server hides was written before its first chunk.
+        all_tokens -= generation.exchange.hidden_tokens
     first_step_tokens = generation.step_tokens[0] if generation.step_tokens else 0
     return all_tokens - first_step_tokens
 
@@ -142,6 +147,33 @@ def _batch_throughput(generated: Generated) -> float | None:
     return _per_second(_tokens_after_first_step(generated.generation), duration_ms)
 
 
+def _first_answer_ms(generated: Generated) -> float | None:
+    """Return the time of the step that gave the answer's first token, or None if no such time is known."""
+    generation = generated.generation
+    output = generated.output
+    if output.thinking_tokens is None or output.is_only_thought:
+        return None
+    if output.thinking_tokens == 0:
+        return generated.ttft_ms
+    if generation.exchange:
+        return generation.exchange.first_answer_ms
+    step = _step_of_token(generation, output.thinking_tokens)
+    return None if step is None else generated.times_ms[step]
+
+
+def _step_of_token(generation: Generation, token_index: int) -> int | None:
+    """Return the index of the step that gave this token of the first sequence, or None if that is unknown."""
+    step_count = len(generation.step_times_ms)
+    longest = max(output.token_count for output in generation.outputs)
+    if step_count >= longest:
+        # Each step gave every running sequence one token.
+        return token_index
+    if len(generation.outputs) > 1 or not step_count:
+        return None
+    tokens_through_step = list(itertools.accumulate(generation.step_tokens))
+    return bisect.bisect_right(tokens_through_step, token_index)
+
+
 def _prefill_speed(generated: Generated) -> float | None:
     if generated.generation.cache == "warm":
         return None
@@ -224,6 +256,23 @@ METRICS = (
         has_interval=True,
         span="wait",
         headline=Headline("TTFT", "starts answering soonest", "the shortest time to first token"),
+    ),
+    _count(
+        "thinking_tokens",
+        "Length of the thought",
+        "The tokens that a [reasoning model](reasoning.md) wrote before its answer, with the marks around "
+        "them. They are part of `output_tokens`.",
+        lambda generated: generated.output.thinking_tokens,
+    ),
+    _time(
+        "first_answer_ms",
+        "Time to the answer",
+        "From the start of generation to the first token after the thought. It is `ttft_ms` where there was "
+        "no thought, and null where no answer came.",
+        _first_answer_ms,
+        digits=1,
+        has_interval=True,
+        span="steps",
     ),
     _time(
         "tpot_ms",

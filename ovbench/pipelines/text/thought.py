@@ -1,0 +1,157 @@
+"""Tell a reasoning model's thought from its answer, for a local model's tokens and a server's chunks alike.
+
+A model marks its thought with tags such as <think>, or with special tokens, which a plain decode would drop.
+Some chat templates write the opening mark themselves, at the end of the prompt. A server may instead send the
+thought in a field of its own.
+"""
+
+import bisect
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+
+class Marks(NamedTuple):
+    """What a family of models writes around its thought."""
+
+    opening: str
+    closing: str
+
+
+_MARKS = (
+    Marks("<think>", "</think>"),  # Qwen, DeepSeek, SmolLM3, GLM, Phi and most others
+    Marks("<|channel>thought", "<channel|>"),  # Gemma 4
+    Marks("[THINK]", "[/THINK]"),  # Magistral and Ministral
+    Marks("<thought>", "</thought>"),  # EXAONE Deep
+    Marks("<seed:think>", "</seed:think>"),  # Seed-OSS
+    Marks("<|START_THINKING|>", "<|END_THINKING|>"),  # Command A
+)
+# gpt-oss writes several messages, each under the name of a channel. Those of "analysis" are its thought.
+_CHANNEL = "<|channel|>"
+_ANALYSIS_MESSAGE = re.compile(r"<\|channel\|>analysis<\|message\|>(.*?)(?:<\|end\|>|\Z)", re.DOTALL)
+_ANSWER_HEADER = re.compile(r"<\|channel\|>(?!analysis<\|message\|>).*?<\|message\|>")
+# After one of these, a closing mark is only being talked about.
+_BEFORE_A_QUOTED_MARK = (" ", "`", '"', "'")
+PROMPT_END_TOKENS = 16
+"""So many tokens at the end of a prompt are enough to show an opening mark."""
+
+
+class Division(NamedTuple):
+    """An output in its two parts. Neither has the marks."""
+
+    thought: str
+    answer: str
+    answer_start: int | None
+    """The number of characters, tokens or chunks before the answer. None if a thought is all that came."""
+
+
+class Delta(NamedTuple):
+    """The text of one chunk of a server's stream."""
+
+    reasoning: str
+    content: str
+
+
+def opened_marks(prompt: str) -> Marks | None:
+    """Return the marks of the thought that a prompt opens at its end, or None if it opens none."""
+    for marks in _MARKS:
+        if prompt.rstrip().endswith(marks.opening):
+            return marks
+    return None
+
+
+def names_marks(template: str) -> bool:
+    """Tell whether a chat template knows of thought, as that of a reasoning model does."""
+    if f"{_CHANNEL}analysis" in template:
+        return True
+    return any(marks.opening in template or marks.closing in template for marks in _MARKS)
+
+
+def divide_text(text: str, prompt: str | None) -> Division:
+    """Divide an output whose special tokens are spelled out. `answer_start` counts characters.
+
+    `prompt` is the end of the text that came before, or None if that is not known.
+    """
+    opened = opened_marks(prompt or "")
+    if opened:
+        return _divide_at_closing_mark(text, opened)
+    if text.lstrip().startswith(_CHANNEL):
+        return _divide_channels(text)
+    for marks in _MARKS:
+        is_opened = text.lstrip().startswith(marks.opening)
+        if is_opened or (prompt is None and _closes_unseen_thought(text, marks)):
+            return _divide_at_closing_mark(text, marks)
+    return Division(thought="", answer=text, answer_start=0)
+
+
+def divide_tokens(ids: Sequence[int], prompt_ids: Sequence[int], decode: Callable[..., str]) -> Division:
+    """Divide the ids of an output, which are given without their end token. `answer_start` counts tokens.
+
+    `decode` is a prompter's, which takes `special_tokens`.
+    """
+    text = decode(ids, special_tokens=True)
+    prompt = decode(prompt_ids[-PROMPT_END_TOKENS:], special_tokens=True)
+    thought, _, first_character = divide_text(text, prompt)
+    if first_character is None:
+        return Division(thought, "", None)
+    if first_character == 0:
+        return Division(thought, decode(ids), 0)
+
+    def length_through(index: int) -> int:
+        return len(decode(ids[: index + 1], special_tokens=True))
+
+    first_token = bisect.bisect_right(range(len(ids)), first_character, key=length_through)
+    # One token can hold both the end of a tag and the start of the answer.
+    end_of_mark = text[length_through(first_token - 1) : first_character]
+    answer = decode(ids[first_token:]).lstrip().removeprefix(end_of_mark.strip())
+    return Division(thought, answer.lstrip(), first_token)
+
+
+def divide_stream(deltas: Sequence[Delta], prompt: str | None) -> Division:
+    """Divide what a server streamed. `answer_start` counts chunks, and is 0 where there was no thought.
+
+    `prompt` is as for `divide_text`.
+    """
+    reasoning = "".join(delta.reasoning for delta in deltas)
+    content = "".join(delta.content for delta in deltas)
+    if reasoning:
+        thought = reasoning.strip()
+        _, answer, first_character = _with_answer_from(thought, content, 0)
+    else:
+        thought, answer, first_character = divide_text(content, prompt)
+    if first_character is None:
+        return Division(thought, "", None)
+    if first_character == 0 and not reasoning:
+        return Division(thought, answer, 0)
+    content_lengths = list(itertools.accumulate(len(delta.content) for delta in deltas))
+    return Division(thought, answer, bisect.bisect_right(content_lengths, first_character))
+
+
+def _closes_unseen_thought(text: str, marks: Marks) -> bool:
+    """Tell whether a text closes a thought that it did not open, so that its prompt must have."""
+    before, closing, _ = text.partition(marks.closing)
+    if not closing or marks.opening in before:
+        return False
+    return not before.endswith(_BEFORE_A_QUOTED_MARK)
+
+
+def _divide_at_closing_mark(text: str, marks: Marks) -> Division:
+    before, closing, _ = text.partition(marks.closing)
+    thought = before.strip().removeprefix(marks.opening).strip()
+    return _with_answer_from(thought, text, len(before) + len(closing))
+
+
+def _divide_channels(text: str) -> Division:
+    header = _ANSWER_HEADER.search(text)
+    answer_position = header.end() if header else len(text)
+    thoughts = _ANALYSIS_MESSAGE.findall(text[:answer_position])
+    return _with_answer_from("\n".join(thoughts).strip(), text, answer_position)
+
+
+def _with_answer_from(thought: str, text: str, position: int) -> Division:
+    """Take the text from `position` on as the answer. The white space before it is no answer yet."""
+    answer = text[position:].lstrip()
+    if not answer:
+        return Division(thought, "", None)
+    return Division(thought, answer, len(text) - len(answer))
