@@ -295,6 +295,20 @@ def one_row_per_workload(rows: Iterable[SpeedRow]) -> list[SpeedRow]:
     return [first_preferring_fixed(group) for group in groups]
 
 
+def answering_rows(rows: Iterable[SpeedRow]) -> list[SpeedRow]:
+    """Keep one row for each host, case and workload, which is that of eos mode where both modes ran.
+
+    Only eos mode lets a reasoning model think for as long as it needs.
+    """
+    groups = group_rows(rows, "host", "case", "workload")
+    return [min(group, key=lambda row: row["mode"] != "eos") for group in groups]
+
+
+def workloads_vary(rows: Iterable[SpeedRow], key: str) -> bool:
+    """Tell whether the plan swept this workload axis. A limit that was raised for thought is no sweep."""
+    return len({getattr(row.workload, key) for row in rows}) > 1
+
+
 def first_preferring_fixed(rows: Iterable[SpeedRow]) -> SpeedRow:
     """Return the first row of fixed mode, or else the first row."""
     return min(rows, key=lambda row: row["mode"] != "fixed")

@@ -19,7 +19,7 @@ from ovbench.analysis.case_summaries import CaseSummary, lead_in_words
 from ovbench.analysis.catalogue import all_keys, is_key, main_key, metric_of, trial_metrics
 from ovbench.analysis.noise import set_aside_in_words
 from ovbench.analysis.row_names import engine_name, with_marks
-from ovbench.analysis.rows import SpeedRow, Values, is_number, one_row_per_workload
+from ovbench.analysis.rows import SpeedRow, Values, answering_rows, any_has, is_number, one_row_per_workload
 from ovbench.report.part import Cell, Part
 from ovbench.report.subject import Subject
 from ovbench.report.tables import Table, interval_column, short_heading
@@ -30,6 +30,7 @@ from ovbench.schema.plan import nearest_key
 from ovbench.schema.text import excerpt
 
 _MOST_TTFT_COLUMNS = 6
+_MOST_ANSWER_COLUMNS = 4
 _LONGEST_WORKLOAD_NAME = 24
 # Cases can differ in these although the user did not sweep them.
 _IMPLICIT_SETTINGS = ("weights", "threads", "attention", "inference_precision", "kv_precision")
@@ -260,7 +261,7 @@ def _default_cells(subject: Subject, parts: Sequence[Part], ttft: _TtftColumns) 
     if has_a_server:
         # A server's name does not tell what runs there.
         setting_keys = list(dict.fromkeys(["model_file", "weights", *setting_keys]))
-    keys = [*setting_keys, *_speed_keys(kind)]
+    answer_headings = _answer_headings(subject.analysed.rows)
 
     main = main_key(kind)
     interval = interval_column([summary.lead for summary in summaries], main)
@@ -271,7 +272,9 @@ def _default_cells(subject: Subject, parts: Sequence[Part], ttft: _TtftColumns) 
         cells = []
         if has_a_server:
             cells.append(Cell("engine", engine_name(summary.first), {"server": summary.first["server"]}))
-        cells += _case_cells(summary, keys, ttft)
+        cells += _case_cells(summary, setting_keys, ttft)
+        cells += _answer_cells(subject.analysed.rows_of_case(summary.first), answer_headings)
+        cells += _case_cells(summary, _speed_keys(kind), ttft)
         interval_values = {key: summary.lead[key] for key in interval_keys}
         cells.append(Cell(interval.heading, interval.cell(summary.lead), interval_values))
         if len(baseline_ids) > 1:
@@ -282,6 +285,28 @@ def _default_cells(subject: Subject, parts: Sequence[Part], ttft: _TtftColumns) 
         for part in parts:
             cells += part.overview(subject.analysed, summary)
         yield cells
+
+
+def _answer_headings(rows: Sequence[SpeedRow]) -> dict[str, str]:
+    """Head a column of the wait for the answer for the first few workloads, or for none if no model thought.
+
+    The keys are the names of the workloads.
+    """
+    answering = answering_rows(rows)
+    if not any_has(answering, "thinking_tokens"):
+        return {}
+    headings = {row["workload"]: f"answer ms {_workload_name(row)}" for row in answering}
+    return dict(list(headings.items())[:_MOST_ANSWER_COLUMNS])
+
+
+def _answer_cells(case_rows: Sequence[SpeedRow], headings: dict[str, str]) -> Iterator[Cell]:
+    row_by_workload = {row["workload"]: row for row in answering_rows(case_rows)}
+    note = "Answer ms: the wait for the answer, after the thought. TTFT is only that for the thought."
+    for workload, heading in headings.items():
+        cell = figure_cell(row_by_workload.get(workload), "first_answer_ms")
+        yield Cell(
+            heading, cell.text, {f"first_answer_ms@{workload}": cell.values["first_answer_ms"]}, (note,)
+        )
 
 
 def _speed_keys(kind: Kind) -> list[str]:

@@ -131,7 +131,7 @@ def _marks_used(prompts: Iterable[PromptOutputs]) -> set[str]:
     marks: set[str] = set()
     for prompt in prompts:
         for output in prompt.outputs:
-            for piece in output.pieces:
+            for piece in (*output.thought, *output.pieces):
                 marks.update(piece.marks)
     return marks
 

@@ -5,7 +5,7 @@ Each declares one `Part`, whose functions the report calls. The other classes he
 The overview is the report's main table, with a line for each case (a model with its device and settings).
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -64,6 +64,8 @@ class ShownOutput:
     """The names of the cases that gave this output."""
     remarks: list[str]
     pieces: list[OutputSpan]
+    thought: Sequence[OutputSpan] = ()
+    """What a reasoning model wrote before that, which the page folds away."""
 
 
 @dataclass(frozen=True)

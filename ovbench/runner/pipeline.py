@@ -17,7 +17,7 @@ from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.finding import Finding
 from ovbench.schema.machine import Device
-from ovbench.schema.model import Kind, LocalModel
+from ovbench.schema.model import Kind, LocalModel, ModelInfo
 from ovbench.schema.plan import Plan
 from ovbench.schema.record import RunRecord
 from ovbench.schema.trial import Trial
@@ -26,6 +26,16 @@ from ovbench.worker.supervisor import Worker
 
 def _return_none(*_: object) -> None:
     return None
+
+
+class Tailor(Protocol):
+    """Fits workloads to the model that a worker has open, but not loaded."""
+
+    def check(self, workload: Workload) -> None:
+        """Raise InputError if this model cannot do what the workload asks."""
+
+    def with_room_for_thought(self, workload: Workload, input_tokens: int) -> Workload | None:
+        """Return the workload with a higher limit, or None if this model needs none."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,7 @@ class Pipeline:
     """Finds the most room that a workload takes. The worker has the model open, but not loaded."""
     run_trial: Callable[[CaseSession, Slot], None]
     """Runs and records the trial of a slot, with any warm-up that it needs."""
+    tailor: Callable[[Worker, ModelInfo], Tailor] | None = None
     same_trials: Callable[[CaseSession, Slot], Sequence[Trial]] = nothing
     """Finds trials of another workload that did exactly a slot's work in this process, to be copied."""
     has_short_trials: Callable[[Case, Workload], bool] = lambda *_: False

@@ -9,6 +9,7 @@ a server, and a pipeline is the code for one kind of model.
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ovbench.analysis.findings import CASE_FAILED
 from ovbench.models.adapter import check_adapter_fits
@@ -36,6 +37,13 @@ _CaseWithWorkloads = tuple[Case, tuple[str, ...]]
 """A case, and the ids of its workloads."""
 _ModelKey = tuple[str, Recipe | None]
 """A model's name as it was typed, and its export recipe."""
+
+
+class _Sized(NamedTuple):
+    """A workload as a model is to run it, and the most room that it takes."""
+
+    workload: Workload
+    shape: Shape
 
 
 @dataclass(frozen=True)
@@ -186,7 +194,9 @@ class _Preparer:
         self._progress = progress
         self._made: dict[_ModelKey, LocalModel | OvbenchError] = {}
         self._makeable: set[_ModelKey] = set()
-        # The keys of these three are locations.
+        # The keys of these four are locations.
+        self._raised: dict[str, dict[str, _Sized]] = {}
+        """The workloads whose limit is raised for a model that thinks, under the ids that they had."""
         self._shapes: dict[str, dict[str, Shape | InputError]] = {}
         self._served: dict[str, LocalModel] = {}
         self._unreachable: set[str] = set()
@@ -208,12 +218,12 @@ class _Preparer:
         interpreter = self._expansion.interpreters[stand_in.python]
         case = _with_made_models(stand_in, model, draft, interpreter)
 
-        shapes = self._fitting_shapes(case, model, workload_ids)
+        sized = self._fitting_workloads(case, model, workload_ids)
         runtime = runtime_for([case.model.source], self._expansion.runtime)
-        fitting = {key: self._expansion.workloads[key] for key in shapes}
+        fitting = {key: sized[key].workload for key in sized}
         processes = []
         for workloads in _split_into_processes(fitting, isolate):
-            distinct_shapes = dict.fromkeys(shapes[key] for key in workloads)
+            distinct_shapes = dict.fromkeys(sized[key].shape for key in workloads)
             demand = Demand(
                 shapes=tuple(distinct_shapes),
                 keep_history=any(workload.is_conversation for workload in workloads.values()),
@@ -257,17 +267,25 @@ class _Preparer:
         check_adapter_fits(stand_in.lora, file, model)
         return str(file)
 
-    def _fitting_shapes(self, case: Case, model: LocalModel, workload_ids: Sequence[str]) -> dict[str, Shape]:
-        """Return the shapes of the workloads that can run on the case, by id. Add the others to `skips`."""
+    def _fitting_workloads(
+        self, case: Case, model: LocalModel, workload_ids: Sequence[str]
+    ) -> dict[str, _Sized]:
+        """Return the workloads that can run on the case, by id. Add the others to `skips`."""
         shapes = self._examine(case.label, model)
+        raised_by_id = self._raised.get(model.location, {})
         fitting = {}
         for workload_id in workload_ids:
             workload = self._expansion.workloads[workload_id]
             outcome = self._fitter.fitted(case, workload, shapes[workload_id])
             if isinstance(outcome, InputError):
                 self.skips.append(Skip(case, workload, outcome))
-            else:
-                fitting[workload_id] = outcome
+                continue
+            fitting[workload_id] = _Sized(workload, outcome)
+            # Where the room for thought does not fit, the usual limit still gives the speeds.
+            if raised := raised_by_id.get(workload_id):
+                outcome = self._fitter.fitted(case, raised.workload, raised.shape)
+                if isinstance(outcome, Shape):
+                    fitting[workload_id] = _Sized(raised.workload, outcome)
         return fitting
 
     def _examine(self, label: str, model: LocalModel) -> dict[str, Shape | InputError]:
@@ -289,10 +307,17 @@ class _Preparer:
         self._progress.status(f"checking the inputs against {label}")
         self._worker.call(calls.open_model, Case(label=label, model=model.info), location)
         pipeline = pipeline_for(model.info.kind)
+        tailor = pipeline.tailor(self._worker, model.info) if pipeline.tailor else None
         shapes: dict[str, Shape | InputError] = {}
+        raised_by_id = self._raised.setdefault(location, {})
         for workload_id, workload in workloads.items():
             try:
-                shapes[workload_id] = pipeline.shape(self._worker, workload)
+                shape = pipeline.shape(self._worker, workload)
+                if tailor:
+                    tailor.check(workload)
+                    if raised := tailor.with_room_for_thought(workload, shape.input_tokens):
+                        raised_by_id[workload_id] = _Sized(raised, pipeline.shape(self._worker, raised))
+                shapes[workload_id] = shape
             except InputError as error:
                 shapes[workload_id] = error
         self._shapes[location] = shapes

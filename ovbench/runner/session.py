@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 from ovbench.host.files import scratch_folder
 from ovbench.runner.environments import Interpreter
 from ovbench.schema.backend import Demand, TurnInput
-from ovbench.schema.case import Case, Message, Workload
+from ovbench.schema.case import DEFAULT_NEW_TOKENS, Case, Message, Workload
 from ovbench.schema.description import Description
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.quality import Score
@@ -40,7 +40,7 @@ class PreparedCase:
     """The name of the module that gives the worker its backend."""
     interpreter: Interpreter
     workloads: dict[str, Workload]
-    """The workloads by id."""
+    """The workloads by their ids in the record. For a model that thinks, one may have a higher limit."""
     demand: Demand
     """The room that those workloads need, by which the model's cache is sized when it is loaded."""
     expected: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
@@ -291,6 +291,7 @@ class CaseSession:
             process_id=self.process_id,
             process=process,
             round=self.round,
+            raised_limit=self._raised_limit(str(fields["workload_id"])),
             **fields,
         )
         if trial.phase == "measured" and not isinstance(outcome, Failure):
@@ -335,6 +336,13 @@ class CaseSession:
         turns = range(1, len(workload.prompt.turns) + 1)
         kinds = [self.stored_kind(slot, turn) for turn in turns]
         return None in kinds and "failure" not in kinds
+
+    def _raised_limit(self, workload_id: str) -> int | None:
+        """Return the limit that this case has for a workload, if that is not the one in the record."""
+        workload = self.prepared.workloads.get(workload_id)
+        if workload and workload.has_default_length and workload.max_new_tokens != DEFAULT_NEW_TOKENS:
+            return workload.max_new_tokens
+        return None
 
     def _new_worker(self) -> Worker:
         worker = Worker(self.prepared.runtime, self.prepared.interpreter.executable)

@@ -203,6 +203,7 @@ WORKLOAD_AXES = (
     Axis("max_new_tokens", "out={}", "Output limit", "tokens"),
     Axis("batch", title="Batch size"),
     Axis("beams"),
+    Axis("thinking", ("thinking off", "thinking on")),
     Axis("json_schema", "as {}", "JSON Schema"),
     Axis("image_size", "{} px", "Side of the picture", "pixels"),
 )

@@ -17,10 +17,18 @@ Mode = Literal["fixed", "eos"]
 """In fixed mode, exactly `max_new_tokens` are generated. In eos mode, an end token stops the answer."""
 LoraMode = Literal["auto", "fuse", "static", "static_rank", "dynamic"]
 Scalar = bool | int | float | str
+DEFAULT_NEW_TOKENS = 128
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+"""The variables by which templates turn thinking on and off. A template reads one of them at most."""
 # The fields that are left out of the ids, as pydantic's `exclude` takes them, since they hold paths.
 # `Case.id` adds the models back by their content.
 _NOT_IN_CASE_ID: dict[str, Any] = {"model": True, "speculation": {"draft"}, "lora": {"source", "name"}}
-_NOT_IN_WORKLOAD_ID: dict[str, Any] = {"prompt": {"images": {"__all__": {"path"}}}, "audio": {"path"}}
+_NOT_IN_WORKLOAD_ID: dict[str, Any] = {
+    "prompt": {"images": {"__all__": {"path"}}},
+    "audio": {"path"},
+    # It is the same work for any model that does not think.
+    "has_default_length": True,
+}
 
 
 class Message(Frozen):
@@ -155,7 +163,11 @@ class Workload(Frozen):
     """The number of tokens of `filler` to put before the prompt's text."""
     filler: str | None = None
     mode: Mode = "eos"
-    max_new_tokens: int = 128
+    max_new_tokens: int = DEFAULT_NEW_TOKENS
+    has_default_length: bool = False
+    """Whether this is eos mode and nobody chose its limit, which is then raised for a model that thinks."""
+    thinking: bool | None = None
+    """The value of --thinking. `formatting.variables` has the switches that tell it to the template."""
     batch: int = 1
     beams: int = 1
     formatting: Formatting = Formatting()
@@ -182,6 +194,12 @@ class Workload(Frozen):
         """An id that is the same for the same content, wherever its pictures or its sound lie."""
         content = self.model_dump(mode="json", exclude=_NOT_IN_WORKLOAD_ID, exclude_defaults=True)
         return content_id(content)
+
+    @property
+    def users_variables(self) -> dict[str, Scalar]:
+        """The variables of --template-var, without the switches that --thinking has added."""
+        ours = () if self.thinking is None else THINKING_SWITCHES
+        return {name: value for name, value in self.formatting.variables.items() if name not in ours}
 
     @property
     def image_count(self) -> int:

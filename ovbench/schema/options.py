@@ -163,11 +163,17 @@ TEMPLATE = (
     Option("chat_template", "A Jinja template to use instead of the model's.", metavar="FILE", is_path=True),
     Option(
         "template_var",
-        "A variable for the template, such as enable_thinking=false.",
+        "A variable for the template, such as reasoning_effort=low.",
         metavar="KEY=VALUE",
         is_repeatable=True,
         is_keyed=True,
         is_text=True,
+    ),
+    Option(
+        "thinking",
+        "Whether a reasoning model thinks before it answers (default: as its template has it).",
+        metavar="on|off",
+        is_list=True,
     ),
 )
 DECODING = (
@@ -195,7 +201,8 @@ LENGTH = (
     ),
     Option(
         "max_new_tokens",
-        "For every prompt. Default: the length in its prompt file, or else 128.",
+        "For every prompt. Default: the length in its prompt file, or else 128. "
+        "In eos mode, a model that thinks gets 4096.",
         metavar="N",
         is_list=True,
     ),

@@ -15,7 +15,7 @@ from pydantic_core import ErrorDetails
 
 from ovbench.schema.axes import NAMED_PROPERTIES
 from ovbench.schema.base import Frozen
-from ovbench.schema.case import LoraMode, Prompt, Scalar
+from ovbench.schema.case import DEFAULT_NEW_TOKENS, LoraMode, Prompt, Scalar
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_DAYS, MAX_REPEATS, MAX_SEQUENCES, MAX_TOKENS, MAX_WORKLOADS
 from ovbench.schema.model import Compression, Pooling, Weights
@@ -188,9 +188,10 @@ class Plan(Frozen):
     system: Name | None = None
     chat_template: Name | None = None
     template_var: dict[Name, Value] = {}
+    thinking: Swept[bool] = ()
 
     mode: Annotated[Literal["fixed", "eos", "both"], BeforeValidator(_lower)] = "both"
-    max_new_tokens: Annotated[Swept[Tokens], Field(min_length=1)] = (128,)
+    max_new_tokens: Annotated[Swept[Tokens], Field(min_length=1)] = (DEFAULT_NEW_TOKENS,)
     batch: Annotated[Swept[Count], Field(min_length=1)] = (1,)
     beams: Annotated[Swept[Count], Field(min_length=1)] = (1,)
     json_schema: Swept[Name] = ()
@@ -296,6 +297,11 @@ class Plan(Frozen):
             raise ValueError(
                 "--raw sends the prompt without a chat template, so --system, --chat-template and "
                 "--template-var would be ignored.\nLeave out --raw, or those options."
+            )
+        if self.raw and self.thinking:
+            raise ValueError(
+                "--raw sends the prompt without a chat template, and --thinking is a switch of that.\n"
+                "Leave out one of them."
             )
         if self.temperature == 0 and (self.top_k or self.top_p < 1):
             raise ValueError(

@@ -264,6 +264,8 @@ class Trial(Frozen):
     memory: Memory | None = None
     contention: Contention | None = None
     energy_j: float | None = None
+    raised_limit: int | None = None
+    """What stood in for the workload's `max_new_tokens`, to give the model room to think."""
     copy_of: str | None = None
     """If set, this trial did not run. It copies a trial of the workload with this id: the same work."""
     payload: Annotated[

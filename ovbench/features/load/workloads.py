@@ -30,6 +30,7 @@ _TEXT_OPTIONS = (
     "system",
     "chat_template",
     "template_var",
+    "thinking",
     "stop_token",
     "stop_string",
     "json_schema",
@@ -115,5 +116,6 @@ def mixes_of(workloads: Sequence[Workload]) -> list[tuple[str, ...]]:
     mixes: dict[object, list[str]] = defaultdict(list)
     for workload in workloads:
         output_length = workload.max_new_tokens if sweeps_output_length else None
-        mixes[workload.input_tokens, workload.depth, output_length, workload.mode].append(workload.id)
+        settings = (workload.input_tokens, workload.depth, output_length, workload.thinking, workload.mode)
+        mixes[settings].append(workload.id)
     return [tuple(workload_ids) for workload_ids in mixes.values()]

@@ -62,7 +62,9 @@ def _unsupported_option(served: Served, workload: Workload) -> str | None:
         return "--stop-token"
     if workload.max_input_tokens and not served.has_tokenizer:
         return "way to cut a prompt to a number of tokens"
-    if workload.formatting.variables and served.kind in ("plain", "ollama"):
+    if workload.thinking is not None and served.kind == "plain":
+        return "--thinking"
+    if workload.users_variables and served.kind in ("plain", "ollama"):
         return "--template-var"
     if workload.sampling.top_k and served.kind == "plain":
         return "--top-k"
@@ -190,6 +192,10 @@ def _ollama_body(served: Served, workload: Workload, prepared: TurnInput) -> Bod
     Its OpenAI endpoints would template a raw prompt, cut a long one, and keep its repetition penalty.
     """
     body = _prompt_fields(workload, prepared)
+    if workload.thinking is not None:
+        # Ollama has a switch of its own, and takes no variables.
+        body.pop("chat_template_kwargs", None)
+        body["think"] = workload.thinking
     if prepared.messages is None:
         body["raw"] = True
     body |= _schema_fields(served.kind, workload, prepared)

@@ -21,7 +21,15 @@ from ovbench.pipelines.text.streams import estimated_keys, gaps_ms
 from ovbench.pipelines.text.structured import valid_share
 from ovbench.schema.trial import why_steps_are_wrong
 
-KEYS = ("finish_reason", "templated", "template_date", "endpoint", "length_forced_by", "repetition_basis")
+KEYS = (
+    "finish_reason",
+    "thought",
+    "templated",
+    "template_date",
+    "endpoint",
+    "length_forced_by",
+    "repetition_basis",
+)
 """The keys that only rows of generated text have."""
 
 
@@ -33,6 +41,8 @@ def row_values(row: SpeedRow) -> Values:
         values |= repetition_figures(row.as_written)
     if row.case.model.has_random_weights:
         values |= dict.fromkeys(REPETITION_KEYS)
+    if row.samples and row.samples[0].trial.raised_limit:
+        values["max_new_tokens"] = row.samples[0].trial.raised_limit
     values |= _gap_percentiles(row)
     values["valid_share"] = valid_share(row)
     values["null_reasons"] = null_reasons(row, _why_figures_may_be_null(row))
@@ -81,7 +91,9 @@ def _gap_percentiles(row: SpeedRow) -> Values:
 def _outcome(row: SpeedRow) -> Values:
     """Describe how the row's generations ended, and give the text of the one that is shown."""
     if not row.samples:
-        return dict.fromkeys(("finish_reason", "cache", "streamed", "clock", "templated", "text", "answer"))
+        return dict.fromkeys(
+            ("finish_reason", "cache", "streamed", "clock", "templated", "text", "thought", "answer")
+        )
     generation = row.shown
     finish_reasons = [sample.generation.outputs[0].finish_reason for sample in row.samples]
     return {
@@ -91,6 +103,7 @@ def _outcome(row: SpeedRow) -> Values:
         "clock": generation.clock,
         "templated": generation.templated,
         "text": generation.outputs[0].text,
+        "thought": generation.outputs[0].thought or None,
         "answer": generation.outputs[0].answer,
     }
 

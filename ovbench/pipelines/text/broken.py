@@ -19,7 +19,8 @@ def broken_output(output: Output, *, templated: bool = False) -> str | None:
     A loop of several tokens does not count, since sound models loop under greedy decoding. Nor does
     anything after an end token.
     """
-    answer = output.answer
+    # A thought that never came to an answer has a finding of its own, unless it is broken itself.
+    answer = output.thought if output.is_only_thought else output.answer
     ids = (output.token_ids or ())[: output.end_token_at]
     # A small base model may well continue a text with nothing but line breaks. No chat is answered so.
     if templated and output.token_count >= _LONG_RUN and output.text.isspace():

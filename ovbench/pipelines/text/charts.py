@@ -10,7 +10,14 @@ from typing import NamedTuple
 
 from ovbench.analysis.catalogue import headlines, metric_of
 from ovbench.analysis.row_names import case_namer, condition_marks, prompt_in_words, with_marks
-from ovbench.analysis.rows import SpeedRow, group_rows, is_number, one_row_per_workload, varies
+from ovbench.analysis.rows import (
+    SpeedRow,
+    group_rows,
+    is_number,
+    one_row_per_workload,
+    varies,
+    workloads_vary,
+)
 from ovbench.pipelines.text.token_charts import repetition_chart, token_latency_chart
 from ovbench.report.charts.against import trend_chart
 from ovbench.report.charts.bars import MOST_BARS, Bar, Panel, bar_chart, case_colour, swatch, whisker_legend
@@ -80,7 +87,7 @@ def _trends(rows: Sequence[SpeedRow]) -> list[_Trend]:
 
 def _is_token_latency_asked_about(subject: Subject) -> bool:
     is_a_column = any(key.startswith("itl_") for key in subject.columns)
-    return is_a_column or varies(subject.analysed.rows, "max_new_tokens")
+    return is_a_column or workloads_vary(subject.analysed.rows, "max_new_tokens")
 
 
 def _lengths_vary(rows: Sequence[SpeedRow]) -> bool:

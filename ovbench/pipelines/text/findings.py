@@ -14,6 +14,7 @@ from ovbench.models.recipe import as_options
 from ovbench.pipelines.text.broken import broken_output
 from ovbench.pipelines.text.prompting import SHORTEST_REQUEST, common_prefix_length
 from ovbench.pipelines.text.structured import invalid_json
+from ovbench.pipelines.text.thinking_findings import unfinished_thinking
 from ovbench.pipelines.text.twins import sound_with_larger_weights
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.text import counted, excerpt, shell_line
@@ -139,6 +140,7 @@ def text_findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     yield from _nondeterministic(judged)
     yield from _speculation_changed_output(judged)
     yield from _cache_hits(sampled)
+    yield from unfinished_thinking(judged)
     yield from invalid_json(judged)
     yield from _wrong_positions(judged)
     yield from _no_room_for_a_request(judged)

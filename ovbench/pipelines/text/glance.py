@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.noise import set_aside_in_words
 from ovbench.analysis.row_names import prompt_in_words
-from ovbench.analysis.rows import SpeedRow, group_rows, varies
+from ovbench.analysis.rows import SpeedRow, any_has, group_rows, varies, workloads_vary
 from ovbench.pipelines.text.tables import OCCASIONAL_COLUMNS, method_notes, repetition_cell
 from ovbench.report.part import Section
 from ovbench.report.subject import Subject
@@ -37,6 +37,9 @@ def glance(subject: Subject) -> Section | None:
         (Column("prompt", prompt_in_words, numeric=False), prompt_rows),
         (metric_column("tokens\nin", "input_tokens"), prompt_rows),
     ]
+    answering = natural or fixed
+    if any_has(answering, "thinking_tokens"):
+        columns += [(column, answering) for column in _thought_columns()]
     if fixed:
         columns += [(column, fixed) for column in _fixed_columns(fixed)]
     if natural:
@@ -52,8 +55,9 @@ def glance(subject: Subject) -> Section | None:
 
 def _is_plain(rows: Sequence[SpeedRow]) -> bool:
     """Tell whether the rows differ only in prompt and mode, and all ran without needing a further column."""
-    keys = ["case", "turn", *(axis.key for axis in WORKLOAD_AXES)]
-    if any(varies(rows, key) for key in keys):
+    if varies(rows, "case") or varies(rows, "turn"):
+        return False
+    if any(workloads_vary(rows, axis.key) for axis in WORKLOAD_AXES):
         return False
     for row in rows:
         if not row.samples or row["batch"] > 1 or row["cache"] == "warm":
@@ -63,9 +67,17 @@ def _is_plain(rows: Sequence[SpeedRow]) -> bool:
     return True
 
 
+def _thought_columns() -> list[Column[SpeedRow]]:
+    return [
+        _wait_column("answer\nstarts", "first_answer_ms"),
+        metric_column("thought\ntokens", "thinking_tokens"),
+        Column("thought\nrepeats", lambda row: repetition_cell(row, "thought_")),
+    ]
+
+
 def _fixed_columns(rows: Sequence[SpeedRow]) -> list[Column[SpeedRow]]:
     return [
-        _first_token_column("fixed"),
+        _wait_column("fixed\nfirst token", "ttft_ms"),
         metric_column("fixed\ntokens/s", "decode_tok_s"),
         interval_column(rows, "decode_tok_s"),
         Column("fixed\nrepeats", lambda row: repetition_cell(row, "")),
@@ -74,20 +86,20 @@ def _fixed_columns(rows: Sequence[SpeedRow]) -> list[Column[SpeedRow]]:
 
 def _natural_columns(rows: Sequence[SpeedRow], *, with_interval: bool) -> Iterator[Column[SpeedRow]]:
     yield Column("natural\ntokens", _length_cell)
-    yield _first_token_column("natural")
+    yield _wait_column("natural\nfirst token", "ttft_ms")
     yield metric_column("natural\ntokens/s", "decode_tok_s")
     if with_interval:
         yield interval_column(rows, "decode_tok_s")
     yield Column("natural\nrepeats", lambda row: repetition_cell(row, "answer_"))
 
 
-def _first_token_column(mode: str) -> Column[SpeedRow]:
-    ttft = metric_column("", "ttft_ms")
+def _wait_column(heading: str, key: str) -> Column[SpeedRow]:
+    wait = metric_column("", key)
 
     def cell(row: SpeedRow) -> str:
-        return f"{ttft.cell(row)} ms" if row["ttft_ms"] else "-"
+        return f"{wait.cell(row)} ms" if row[key] else "-"
 
-    return Column(f"{mode}\nfirst token", cell)
+    return Column(heading, cell)
 
 
 def _length_cell(row: SpeedRow) -> str:
@@ -101,6 +113,8 @@ def _notes(rows: Sequence[SpeedRow], fixed: Sequence[SpeedRow], natural: Sequenc
         yield f"Fixed: made to write {fixed[0]['max_new_tokens']:,} tokens."
     if natural:
         yield "Natural: free to stop (eos mode)."
+    if any_has(natural or fixed, "thinking_tokens"):
+        yield "Answer starts: after the thought, which the first token only begins."
     yield "Repeats: phrases that it had written before."
     if peak_mb := max(row["peak_rss_mb"] or 0 for row in rows):
         yield f"Peak memory: {peak_mb:,.0f} MiB."

@@ -77,6 +77,8 @@ def _why_not_json(output: Output) -> str:
     if output.finish_reason == "repetition":
         return REPEATED
     is_cut = output.end_token_at is None and output.finish_reason != "stop"
+    if output.is_only_thought and not is_cut:
+        return "it never left its thought"
     text = output.answer.lstrip()
     starts_like_json = not text or text.startswith(("{", "[", '"'))
     return CUT if is_cut and starts_like_json else "it is not JSON"

@@ -37,6 +37,7 @@ from ovbench.pipelines.text.protocols import LogitSource, Scorer, Submitter
 from ovbench.pipelines.text.reuse import NoReuse, PrefixReuse, Reuse, StateReuse
 from ovbench.pipelines.text.scoring import EchoScorer, open_logit_source
 from ovbench.pipelines.text.sizing import attention_candidates, paged_cache, pipeline_properties
+from ovbench.pipelines.text.thought import divide_tokens
 from ovbench.pipelines.text.tokenizer_files import describe_files, open_prompter
 from ovbench.schema.backend import Demand, TextSink, TurnInput
 from ovbench.schema.case import Case, Message, Workload
@@ -140,7 +141,7 @@ class GenAIBackend:
         detokenize_ms = 1000 * (time.perf_counter() - started)
 
         outputs = tuple(
-            self._output(ids, text, workload, stop_ids, cancelled)
+            self._output(ids, text, prepared, workload, stop_ids, cancelled)
             for ids, text in zip(result.tokens, texts, strict=True)
         )
         tokenize_ms = prepared.tokenize_ms
@@ -258,7 +259,13 @@ class GenAIBackend:
         self._pipeline.generate(_as_inputs(prompts), base_config(self._case, max_new_tokens=1))
 
     def _output(
-        self, ids: list[int], text: str, workload: Workload, stop_ids: set[int], cancelled: bool
+        self,
+        ids: list[int],
+        text: str,
+        prepared: TurnInput,
+        workload: Workload,
+        stop_ids: set[int],
+        cancelled: bool,
     ) -> Output:
         """Describe one generated sequence. Its tail is what fixed mode forced after the answer's end."""
         end = self.prompter.answer_length(ids, stop_ids, workload.stop_strings)
@@ -274,6 +281,13 @@ class GenAIBackend:
         if end is not None and end < len(ids):
             answer = self.prompter.decode(ids[:end])
             tail = self.prompter.decode(ids[end:], special_tokens=True)
+        written_ids = [token for token in ids[:end] if token not in stop_ids]
+        division = divide_tokens(written_ids, prepared.token_ids, self.prompter.decode)
+        thinking_tokens = division.answer_start
+        if thinking_tokens is None:
+            thinking_tokens = end or len(ids)
+        if thinking_tokens:
+            answer = division.answer
         return Output(
             token_ids=tuple(ids),
             token_count=len(ids),
@@ -283,6 +297,8 @@ class GenAIBackend:
             text=text,
             answer=answer,
             tail=tail,
+            thought=division.thought,
+            thinking_tokens=thinking_tokens,
         )
 
 

@@ -2,8 +2,8 @@
 
 A "step" is one pass of the model, which gives each sequence a token, or several with speculative decoding.
 For a server, the steps are the chunks of its stream, and `generation.exchange` is set. The "answer" is the
-output up to the first end token. The "tail" is what fixed mode forces after that. A metric's `span` is the
-part of a trial that it times: the "wait" for the first token, or the later "steps".
+output after any thought, up to the first end token. The "tail" is what fixed mode forces after that. A
+metric's `span` is the part of a trial that it times: the "wait" for the first token, or the later "steps".
 """
 
 import bisect
@@ -16,7 +16,7 @@ from typing import Any
 
 from ovbench.analysis.metrics import Figures, Headline, Metric, Timing, memory_metric, percentile
 from ovbench.pipelines.text import repetition
-from ovbench.pipelines.text.repetition_units import repetition_units
+from ovbench.pipelines.text.repetition_units import repetition_units, thought_and_answer_units
 from ovbench.pipelines.text.streams import (
     chunks_are_not_steps,
     gaps_ms,
@@ -77,16 +77,19 @@ def _per_second(tokens: int, duration_ms: float | None) -> float | None:
 
 
 def repetition_figures(generation: Generation) -> Figures:
-    """Measure repetition in the first output, and under the prefixes "answer_" and "tail_" in its parts."""
+    """Measure repetition in the first output, and under a prefix in its thought, answer and tail."""
     output = generation.outputs[0]
     tokens = tuple(repetition_units(output))
     answer_end = len(tokens)
     if output.end_token_at is not None and output.token_ids is not None:
         answer_end = output.end_token_at
-    answer = () if hides_its_end(generation) else tokens[:answer_end]
+    thought, answer = thought_and_answer_units(output, tokens[:answer_end])
+    if hides_its_end(generation):
+        answer = ()
     return {
         **_repetition_of(tokens, 0),
-        **_with_prefix("answer_", _repetition_of(answer, 0)),
+        **_with_prefix("thought_", _repetition_of(thought, 0)),
+        **_with_prefix("answer_", _repetition_of(answer, len(thought))),
         **_with_prefix("tail_", _repetition_of(tokens[answer_end:], answer_end)),
     }
 
@@ -223,6 +226,7 @@ _REPETITION = (
 )
 _REPETITION_METRICS = (
     *_repetition_metrics("", ""),
+    *_repetition_metrics("thought_", " in the thought"),
     *_repetition_metrics("answer_", " in the answer"),
     *_repetition_metrics("tail_", " in the forced tail"),
 )

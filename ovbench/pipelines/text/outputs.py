@@ -43,7 +43,8 @@ def outputs_by_prompt(analysed: Analysed) -> Iterator[PromptOutputs]:
             outputs = []
             for equal_rows in _group_by_output(prompt_rows):
                 case_names = listed(map(name_case, equal_rows), _MOST_CASE_NAMES, "; ")
-                outputs.append(ShownOutput(case_names, _remarks(equal_rows[0]), _pieces(equal_rows[0])))
+                row = equal_rows[0]
+                outputs.append(ShownOutput(case_names, _remarks(row), _pieces(row), _thought_pieces(row)))
             yield PromptOutputs(prompt_rows[0]["workload"], prompt, outputs)
 
 
@@ -51,7 +52,7 @@ def _group_by_output(rows: Sequence[SpeedRow]) -> list[list[SpeedRow]]:
     groups: dict[tuple[object, ...], list[SpeedRow]] = defaultdict(list)
     for row in rows:
         output = row.shown.outputs[0]
-        key = (row["mode"], output.answer, output.tail, output.end_token_at)
+        key = (row["mode"], output.thought, output.answer, output.tail, output.end_token_at)
         groups[key].append(row)
     return list(groups.values())
 
@@ -72,7 +73,18 @@ def _pieces(row: SpeedRow) -> list[OutputSpan]:
         marks.append(_Mark("loop", loop.start, len(answer)))
     if row["loop_period"] and (loop := loop_in_text(text)):
         marks.append(_Mark("loop", loop.start, len(text)))
+    return _marked(text, marks)
 
+
+def _thought_pieces(row: SpeedRow) -> list[OutputSpan]:
+    thought = row.shown.outputs[0].thought
+    marks = []
+    if row["thought_loop_period"] and (loop := loop_in_text(thought)):
+        marks.append(_Mark("loop", loop.start, len(thought)))
+    return _marked(thought, marks)
+
+
+def _marked(text: str, marks: Sequence[_Mark]) -> list[OutputSpan]:
     cuts = {0, len(text)}
     for mark in marks:
         cuts |= {mark.start, mark.stop}
@@ -88,12 +100,16 @@ def _remarks(row: SpeedRow) -> list[str]:
     """List an output's mode and length, where its answer ends, and what loops in it."""
     output = row.shown.outputs[0]
     remarks = [f"{row['mode']} mode", counted(output.token_count, "token")]
+    if output.thinking_tokens:
+        remarks.append(f"{output.thinking_tokens:,} of them thought")
     if output.end_token_at:
         remarks.append(f"answer ends at token {output.end_token_at:,}")
-    period = row["answer_loop_period"] or row["loop_period"]
+    period = row["answer_loop_period"] or row["thought_loop_period"] or row["loop_period"]
     if period:
         if row["answer_loop_period"]:
             part = "the answer"
+        elif row["thought_loop_period"]:
+            part = "the thought"
         elif output.tail:
             part = "the tail"
         else:

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.case_summaries import CaseSummary
-from ovbench.analysis.rows import SpeedRow, varies
+from ovbench.analysis.rows import SpeedRow, varies, workloads_vary
 from ovbench.pipelines.text.analysis import KEYS, loops_in_words, row_values, speed_in_words
 from ovbench.pipelines.text.findings import text_findings
 from ovbench.pipelines.text.glance import glance
 from ovbench.pipelines.text.metrics import METRICS, trial_figures, trial_timing
 from ovbench.pipelines.text.outputs import outputs_by_prompt
 from ovbench.pipelines.text.tables import case_table, legend, timing_table
+from ovbench.pipelines.text.thinking_report import answer_statements
 from ovbench.report.overview import figure_cell
 from ovbench.report.part import Cell, Part, Section
 from ovbench.report.ranking import speed_statements
@@ -30,7 +31,8 @@ _CASE_LEGEND = "First request: TTFT right after loading, before any warm-up."
 
 
 def _statements(subject: Subject) -> Iterator[Statement]:
-    """Yield the conclusion's sentences on speed and on loops."""
+    """Yield the conclusion's sentences on the wait for an answer, on speed and on loops."""
+    yield from answer_statements(subject)
     yield from speed_statements(subject, speed_in_words)
     for text in loops_in_words(subject.analysed):
         yield Statement(Rank.OUTPUT, text)
@@ -51,7 +53,7 @@ def _overview_covers(rows: Sequence[SpeedRow]) -> bool:
 
     It does if only prompts and modes vary, every row was measured, and none has a JSON Schema.
     """
-    if varies(rows, "turn") or any(varies(rows, axis.key) for axis in WORKLOAD_AXES):
+    if varies(rows, "turn") or any(workloads_vary(rows, axis.key) for axis in WORKLOAD_AXES):
         return False
     return all(row.readings and not row["json_schema"] for row in rows)
 
@@ -61,6 +63,8 @@ def _overview_cells(analysed: Analysed, summary: CaseSummary) -> Iterator[Cell]:
     rows = analysed.rows_of_case(summary.first)
     if any(row["answer_loop_period"] for row in rows):
         loops_in = "answer"
+    elif any(row["thought_loop_period"] for row in rows):
+        loops_in = "thought"
     elif any(row["loop_period"] for row in rows):
         loops_in = "tail"
     else:

@@ -5,6 +5,8 @@ A `Slot` names the trial to run: a workload and its repeat, where repeat 0 is a 
 "short" trial times only the first tokens. `runs_in_worker` is false for a server's model.
 """
 
+from collections.abc import Sequence
+
 from ovbench.devices import ran_on_gpu
 from ovbench.pipelines.text.checks.quick import quick_findings
 from ovbench.pipelines.text.rules import (
@@ -15,11 +17,15 @@ from ovbench.pipelines.text.rules import (
     why_workload_is_impossible,
 )
 from ovbench.pipelines.text.sizing import memory_needs
+from ovbench.pipelines.text.template_variables import unused_variables
+from ovbench.pipelines.text.thinking import Thinker
 from ovbench.pipelines.text.workloads import opening_messages, workloads_for
 from ovbench.runner.pipeline import Pipeline
 from ovbench.runner.session import CaseSession, Slot, TrialFailedError
 from ovbench.schema.backend import Shape
 from ovbench.schema.case import Case, Message, Workload
+from ovbench.schema.finding import Finding
+from ovbench.schema.model import LocalModel
 from ovbench.schema.trial import Failure, Generation, Phase, Trial
 from ovbench.store.writer import timestamp
 from ovbench.worker.calls import Measured
@@ -224,10 +230,15 @@ def _record(
     )
 
 
+def _inspect(worker: Worker, model: LocalModel, workloads: Sequence[Workload]) -> list[Finding]:
+    return [*quick_findings(worker, model, workloads), *unused_variables(worker.tokenizer, workloads)]
+
+
 PIPELINE = Pipeline(
     workloads=workloads_for,
     shape=shape_of,
-    inspect=quick_findings,
+    tailor=Thinker,
+    inspect=_inspect,
     why_case_is_impossible=why_case_is_impossible,
     why_unloadable=why_unloadable,
     why_workload_is_impossible=why_workload_is_impossible,

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.profiles import SHORT_TOKENS
 from ovbench.analysis.row_names import some_are_warned, timing_marks
-from ovbench.analysis.rows import SpeedRow, group_rows
+from ovbench.analysis.rows import SpeedRow, any_has, group_rows
 from ovbench.pipelines.text.streams import hides_its_end
 from ovbench.report.tables import (
     Column,
@@ -43,6 +43,7 @@ def timing_table(rows: Sequence[SpeedRow]) -> Table:
         metric_column("in", "input_tokens"),
         metric_column("out", "output_tokens"),
         Column("answer ends", _ending_cell),
+        *_thought_columns(rows),
         _ttft_column(),
         *_interval_column(rows, "ttft_ms"),
         metric_column("TPOT ms", "tpot_ms"),
@@ -53,6 +54,8 @@ def timing_table(rows: Sequence[SpeedRow]) -> Table:
         columns += _column_if_known(rows, heading, key)
     if any(row["batch"] > 1 for row in rows):
         columns.append(metric_column("batch tok/s", "total_tok_s"))
+    if any_has(rows, "thinking_tokens"):
+        columns.append(Column("thought repeats", lambda row: repetition_cell(row, "thought_")))
     columns.append(Column("answer repeats", lambda row: repetition_cell(row, "answer_")))
     # Every tail, and only a tail, has this figure.
     if any(row["tail_longest_run"] for row in rows):
@@ -94,6 +97,10 @@ def legend(rows: Sequence[SpeedRow]) -> str:
         sentences.append(trials)
     if all(row["templated"] is False for row in rows):
         sentences.append("No chat template was applied.")
+    if any_has(rows, "thinking_tokens"):
+        sentences.append(
+            "Thought: the tokens before the answer. Answer ms: time to the answer's first token."
+        )
     sentences += [
         "TTFT: time to the first token.",
         "TPOT: time for each later one.",
@@ -152,6 +159,13 @@ def method_notes(rows: Sequence[SpeedRow]) -> Iterator[str]:
         yield "A server could not be held to the fixed length."
     if any(row.samples and hides_its_end(row.samples[0].generation) for row in rows):
         yield "Unknown: a server that runs on does not say where the answer ended."
+
+
+def _thought_columns(rows: Sequence[SpeedRow]) -> list[Column[SpeedRow]]:
+    """Return the columns of the thought and the wait for the answer, or none if no model thought."""
+    if not any_has(rows, "thinking_tokens"):
+        return []
+    return [metric_column("thought", "thinking_tokens"), metric_column("answer ms", "first_answer_ms")]
 
 
 def _ttft_column() -> Column[SpeedRow]:
@@ -241,7 +255,7 @@ def _ending_cell(row: SpeedRow) -> str:
 def repetition_cell(row: SpeedRow, key_prefix: str) -> str:
     """Show the share of repeated 4-grams, with "t" if it was counted in words, and "loop" if there is one.
 
-    `key_prefix` picks the part of the output: "answer_", "tail_", or an empty string for all of it.
+    `key_prefix` picks the part of the output: "thought_", "answer_", "tail_", or "" for all of it.
     """
     cell = metric_of("repeat_4gram").show(row[f"{key_prefix}repeat_4gram"])
     if cell != "-" and row["repetition_basis"] == "text":

@@ -61,6 +61,11 @@ def opened_marks(prompt: str) -> Marks | None:
     return None
 
 
+def ends_with_closed_thought(prompt: str) -> bool:
+    """Tell whether a prompt ends with a thought that is over, so that the model starts with its answer."""
+    return prompt.rstrip().endswith(tuple(marks.closing for marks in _MARKS))
+
+
 def names_marks(template: str) -> bool:
     """Tell whether a chat template knows of thought, as that of a reasoning model does."""
     if f"{_CHANNEL}analysis" in template:

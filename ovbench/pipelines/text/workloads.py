@@ -6,6 +6,7 @@ In "eos" mode the model may stop at its end token. In "fixed" mode it is forced 
 import functools
 import itertools
 import math
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,18 +16,19 @@ from ovbench.inputs.prompts import has_field, load_prompts, prompts_from_texts, 
 from ovbench.inputs.text import note, read_user_text, without_fence
 from ovbench.pipelines.text.json_schema import checked_schema
 from ovbench.schema.axes import WORKLOAD_AXES
-from ovbench.schema.case import Formatting, Message, Mode, Prompt, Sampling, Workload
+from ovbench.schema.case import THINKING_SWITCHES, Formatting, Message, Mode, Prompt, Sampling, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_WORKLOAD_CHARS, MAX_WORKLOADS
 from ovbench.schema.model import Kind
 from ovbench.schema.plan import NONE, Plan
-from ovbench.schema.text import counted
+from ovbench.schema.text import counted, excerpt
 
 # For a plan that only scores quality and times nothing. Such a plan is still checked by way of its workloads,
 # so it gets this one, which any model can run. It is never timed.
 STAND_IN_WORKLOAD = Workload(prompt=Prompt(id="quality", turns=("Hello",)), max_new_tokens=1)
 _ABOUT_A_PICTURE = Prompt(id="picture", turns=("Describe this picture in detail.",))
 _USUAL_PICTURE_PIXELS = 448
+_LIST_OF_VALUES = re.compile(r"[\w.-]+(,[\w.-]+)+|(?i:(true|false)(, *(true|false))+)")
 
 
 class _Input(NamedTuple):
@@ -82,6 +84,7 @@ def expand_workloads(plan: Plan) -> list[Workload]:
             settings["max_new_tokens"] = prompt.max_new_tokens
         schema = plan_schema if plan.json_schema else _schema_of_prompt(prompt)
         filler = _prose() if settings.get("depth") else None
+        is_length_chosen = prompt.max_new_tokens or _gives_length(plan)
         workload = Workload(
             prompt=_as_sent(prompt, schema.text),
             json_schema=schema.name,
@@ -89,14 +92,24 @@ def expand_workloads(plan: Plan) -> list[Workload]:
             max_input_tokens=plan.max_input_tokens,
             filler=filler,
             mode=mode,
-            formatting=_formatting_of(prompt, formatting),
+            has_default_length=mode == "eos" and not is_length_chosen,
+            formatting=formatting if plan.thinking else _formatting_of(prompt, formatting),
             sampling=sampling,
             stop_tokens=plan.stop_token,
             stop_strings=plan.stop_string,
             **settings,
         )
+        if workload.thinking is not None:
+            workload = with_thinking(workload, thinking=workload.thinking)
         workloads.append(workload)
     return workloads
+
+
+def with_thinking(workload: Workload, *, thinking: bool) -> Workload:
+    """Return the workload with its template told to think, or not to."""
+    variables = workload.formatting.variables | dict.fromkeys(THINKING_SWITCHES, thinking)
+    formatting = workload.formatting.model_copy(update={"variables": variables})
+    return workload.model_copy(update={"thinking": thinking, "formatting": formatting})
 
 
 def opening_messages(workload: Workload) -> list[Message]:
@@ -115,6 +128,7 @@ def opening_messages(workload: Workload) -> list[Message]:
 
 def _plan_formatting(plan: Plan) -> Formatting:
     """Collect the plan's options about the chat template, and read the file of --chat-template."""
+    _check_template_variables(plan)
     template = None
     if plan.chat_template:
         template = read_user_text(Path(plan.chat_template), plan.encoding)
@@ -129,6 +143,20 @@ def _plan_formatting(plan: Plan) -> Formatting:
         chat_template=template,
         variables=plan.template_var,
     )
+
+
+def _check_template_variables(plan: Plan) -> None:
+    """Refuse a variable that was meant as a sweep, or that --thinking would replace."""
+    for name, value in plan.template_var.items():
+        is_switch = name in THINKING_SWITCHES
+        if is_switch and plan.thinking:
+            raise InputError(f"--thinking and --template-var {name} set the same thing.", "Keep one of them.")
+        if not isinstance(value, str) or not _LIST_OF_VALUES.fullmatch(value):
+            continue
+        fix = "Run once for each value, and compare. If it is one text, put a space after its commas."
+        if is_switch:
+            fix = "To measure both, give --thinking on,off."
+        raise InputError(f"--template-var takes one value, and {excerpt(f'{name}={value}')} is a list.", fix)
 
 
 def _modes(plan: Plan) -> tuple[Mode, ...]:

@@ -1,0 +1,111 @@
+"""Fit a workload to a model that may think before it answers: check --thinking, and make room for thought.
+
+All of this runs before the weights are loaded. The worker has the model's tokenizer open, or is the client of
+its server. A local model is judged by its chat template. Few servers show theirs, so a server is asked a
+short question instead.
+"""
+
+from ovbench.pipelines.text.thought import ends_with_closed_thought, names_marks, opened_marks
+from ovbench.pipelines.text.workloads import opening_messages, with_thinking
+from ovbench.schema.case import Message, Prompt, Workload
+from ovbench.schema.errors import InputError, OvbenchError, UnavailableError
+from ovbench.schema.model import ModelInfo
+from ovbench.worker.supervisor import Worker, WorkerLostError
+
+THINKING_LIMIT = 4096
+"""The default limit of eos mode for a model that thinks."""
+_QUESTION = Message(role="user", content="What is 17 times 23?")
+# Enough for the opening mark and the first words of a thought.
+_PROBE_TOKENS = 16
+
+
+class Thinker:
+    """Answers questions about the thinking of the model that a worker has open, each only once."""
+
+    def __init__(self, worker: Worker, model: ModelInfo) -> None:
+        self._worker = worker
+        self._model = model
+        self._server_thinks_by_formatting: dict[str, bool] = {}
+
+    def check(self, workload: Workload) -> None:
+        """Raise InputError if the workload asks of the model's thinking what cannot be had."""
+        if workload.thinking is not None and not self._has_switch(workload):
+            raise InputError(
+                f"the chat template of {self._model.name} has no switch for thinking.",
+                "Leave out --thinking. --template-var sets any other variable, such as reasoning_effort=low.",
+            )
+        if workload.prompt.json_schema and self._model.runs_in_worker:
+            self._check_schema(workload)
+
+    def with_room_for_thought(self, workload: Workload, input_tokens: int) -> Workload | None:
+        """Return the workload with a limit that lets the model answer, or None if it is to keep its own."""
+        if not workload.has_default_length or not self._thinks(workload):
+            return None
+        limit = THINKING_LIMIT
+        if self._model.context_length:
+            room = self._model.context_length - input_tokens
+            limit = min(limit, room // len(workload.prompt.turns))
+        if limit <= workload.max_new_tokens:
+            return None
+        return workload.model_copy(update={"max_new_tokens": limit})
+
+    def _check_schema(self, workload: Workload) -> None:
+        """Refuse a schema where it would bind the thought, since its grammar holds from the first token."""
+        if workload.thinking or opened_marks(self._prompt_text(workload)):
+            raise InputError(
+                f"{self._model.name} is to think first, and a JSON Schema would hold its thought instead of "
+                "its answer.",
+                "Give --thinking off if the model has that switch, or leave out the schema.",
+            )
+
+    def _has_switch(self, workload: Workload) -> bool:
+        on = with_thinking(workload, thinking=True)
+        off = with_thinking(workload, thinking=False)
+        try:
+            return self._prompt_text(on) != self._prompt_text(off)
+        except UnavailableError:
+            # This server does not show its template.
+            return self._server_thinks(on) and not self._server_thinks(off)
+
+    def _thinks(self, workload: Workload) -> bool:
+        if workload.thinking is not None:
+            return workload.thinking
+        if not self._model.runs_in_worker:
+            return self._server_thinks(workload)
+        formatting = workload.formatting
+        template = formatting.chat_template or self._worker.backend.describe().chat_template or ""
+        if formatting.raw:
+            return bool(opened_marks(workload.prompt.turns[0]))
+        # A template that is told not to think writes an empty thought itself.
+        return names_marks(template) and not ends_with_closed_thought(self._prompt_text(workload))
+
+    def _prompt_text(self, workload: Workload) -> str:
+        """Render the workload's opening messages and a short question, as its first turn would be."""
+        question = _QUESTION
+        if workload.formatting.raw:
+            question = Message(role="user", content=workload.prompt.turns[0])
+        return self._worker.tokenizer.render(workload.formatting, [*opening_messages(workload), question])
+
+    def _server_thinks(self, workload: Workload) -> bool:
+        key = workload.formatting.model_dump_json()
+        if key not in self._server_thinks_by_formatting:
+            self._server_thinks_by_formatting[key] = self._ask_server(workload)
+        return self._server_thinks_by_formatting[key]
+
+    def _ask_server(self, workload: Workload) -> bool:
+        """Tell whether the server starts with thought. One that fails is left for its trials to report."""
+        probe = Workload(
+            prompt=Prompt(id="thinking", turns=(_QUESTION.content,)),
+            formatting=workload.formatting,
+            thinking=workload.thinking,
+            max_new_tokens=_PROBE_TOKENS,
+        )
+        backend = self._worker.backend
+        try:
+            prepared = backend.prepare(probe, [*opening_messages(probe), _QUESTION])
+            generation = backend.generate(probe, prepared)
+        except WorkerLostError:
+            raise
+        except OvbenchError:
+            return False
+        return bool(generation.outputs[0].thinking_tokens)
