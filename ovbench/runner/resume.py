@@ -15,7 +15,7 @@ from ovbench.schema.options import OPTIONS, QUALITY, option_name
 from ovbench.schema.plan import Plan
 from ovbench.schema.record import RunRecord, Schedule, Stored
 from ovbench.schema.text import excerpt, listed
-from ovbench.schema.trial import unresolved_failures
+from ovbench.schema.trial import Generation, unresolved_failures
 
 _FIX = "Give the same command as before, or another --out."
 _MOST_NAMED_CASES = 8
@@ -164,11 +164,27 @@ def _length_settings(plan: Plan) -> dict[str, Any]:
 def resume_timed_run(earlier: Stored, now: RunRecord) -> RunRecord:
     """Return the record to go on with, and note in it if failed or lost trials will be run again."""
     record = resumed_record(earlier.record, now)
+    _check_same_room_for_thought(earlier, now)
     failures = unresolved_failures(earlier.trials)
     has_timed_failure = any(trial.workload_id in record.workloads for trial in failures)
     if has_timed_failure or earlier.lost_trials:
         return record.model_copy(update={"schedule": _not_interleaved(record.schedule)})
     return record
+
+
+def _check_same_room_for_thought(earlier: Stored, now: RunRecord) -> None:
+    """Refuse to mix a default limit and a chosen one of the same value, where a model thought."""
+    for trial in earlier.trials:
+        generation = trial.payload
+        if not isinstance(generation, Generation) or not generation.outputs[0].thinking_tokens:
+            continue
+        had_default_length = earlier.record.workloads[trial.workload_id].has_default_length
+        if had_default_length != now.workloads[trial.workload_id].has_default_length:
+            raise InputError(
+                "only one of that run and this command gives --max-new-tokens. For a model that thinks, "
+                "the default is a higher limit.",
+                _FIX,
+            )
 
 
 def _not_interleaved(schedule: Schedule) -> Schedule:

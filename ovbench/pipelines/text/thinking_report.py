@@ -61,10 +61,15 @@ def _wait_in_words(rows: Sequence[SpeedRow]) -> str:
         return "came to no answer" if has_only_thought else "has no timing of its answer"
     words = f"starts its answer after {_range_in_words(answered, 'first_answer_ms')}"
     if any_has(answered, "thinking_tokens"):
-        words += f" and {_range_in_words(answered, 'thinking_tokens')} of thought"
+        words += f" and {_thought_in_words(answered)} of thought"
     if len(answered) < len(rows):
         words += f" (in the {len(answered)} of {len(rows)} workloads that it answered)"
     return words
+
+
+def _thought_in_words(rows: Sequence[SpeedRow]) -> str:
+    words = _range_in_words(rows, "thinking_tokens")
+    return "1 token" if words == "1 tokens" else words
 
 
 def _range_in_words(rows: Sequence[SpeedRow], key: str) -> str:
