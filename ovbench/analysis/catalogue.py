@@ -23,7 +23,7 @@ _CORE_KEYS = frozenset(
         *("server", "server_version", "served_model", "model_file", "prompt_id", "turn", "mode", *AXES),
         *("trials", "failed_trials", "processes", "interval_basis", "null_reasons", "warnings"),
         *("disturbed_share", "short_trials"),
-        *("estimates", "cache", "clock", "streamed", "pipeline", "text", "answer"),
+        *("estimates", "cache", "cached_depth", "clock", "streamed", "pipeline", "text", "answer"),
     )
 )
 _AXIS_METRICS = [Metric(axis.key, axis.title, axis.unit, digits=0) for axis in AXES.values() if axis.title]

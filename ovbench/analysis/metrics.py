@@ -158,6 +158,9 @@ def _first_request_ttft_ms(trials: Sequence[Trial]) -> float | None:
     for trial in trials:
         generation = trial.payload
         if isinstance(generation, Generation):
+            if generation.context_ms:
+                # The first request was the one that read this trial's context.
+                return None
             if not generation.step_times_ms or why_steps_are_wrong(generation):
                 return None
             return generation.step_times_ms[0]

@@ -37,7 +37,8 @@ def timing_marks(row: Row) -> tuple[str, ...]:
 
 def condition_marks(row: Row) -> tuple[str, ...]:
     """Return marks for what is unusual in how a row was measured. Rows that differ in these stay apart."""
-    if row["cache"] == "warm":
+    # A context that was cached on purpose is a point of the depth axis, like the cold one at depth 0.
+    if row["cache"] == "warm" and not row["cached_depth"]:
         return (*timing_marks(row), "warm cache")
     return timing_marks(row)
 

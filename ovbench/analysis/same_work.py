@@ -143,13 +143,17 @@ def _is_same_size(a: SpeedRow, b: SpeedRow) -> bool:
     same_output: bool = a["output_tokens"] == b["output_tokens"]
     # llama-bench has separate tests for prefill, which has no output, and for decoding, which has no TTFT.
     if a["output_tokens"] == 0 or b["output_tokens"] == 0:
-        a_is_warm: bool = a["cache"] == "warm"
-        b_is_warm: bool = b["cache"] == "warm"
-        return same_input and a_is_warm == b_is_warm
+        return same_input and _what_was_cached(a) == _what_was_cached(b)
     only_one_has_ttft = (a["ttft_ms"] is None) != (b["ttft_ms"] is None)
     if only_one_has_ttft:
         return same_output
     return same_input and same_output
+
+
+def _what_was_cached(row: SpeedRow) -> str:
+    if row["cached_depth"]:
+        return f"a context of {row['depth']} tokens"
+    return "the prompt" if row["cache"] == "warm" else "nothing"
 
 
 def _distance(pair: Pair) -> tuple[float, ...]:

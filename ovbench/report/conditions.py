@@ -130,7 +130,7 @@ def _precision(rows: Sequence[Row]) -> str:
 def _lengths(rows: Sequence[Row]) -> str:
     """Return a text such as "32 to 1,024 tokens in, 128 out, fixed length"."""
     facts: list[str] = []
-    for key, direction in (("input_tokens", "in"), ("output_tokens", "out")):
+    for key, direction in (("input_tokens", "in"), ("cached_depth", "cached"), ("output_tokens", "out")):
         counts = [row[key] for row in rows if row[key]]
         if not counts:
             continue

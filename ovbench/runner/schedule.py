@@ -133,4 +133,6 @@ def generating_s(trials: Iterable[Trial], *, warm_ups: bool = False) -> float:
             continue
         if warm_ups or trial.phase == "measured":
             total_ms += trial.payload.e2e_ms
+            if isinstance(trial.payload, Generation):
+                total_ms += trial.payload.context_ms or 0
     return total_ms / 1000

@@ -105,7 +105,8 @@ PROMPTS = (
     ),
     Option(
         "depth",
-        "Put N more tokens of text before each prompt, to see decode speed deep in the context.",
+        "Put N more tokens of text before each prompt, to see speed deep in the context. "
+        "With --prefix-cache they are cached, and only the prompt is read.",
         metavar="N",
         is_list=True,
     ),

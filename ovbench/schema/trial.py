@@ -131,6 +131,10 @@ class Generation(Frozen):
     """Who timed the steps: the runtime, or we as a server's client."""
     cache: Literal["cold", "warm"] | None = "cold"
     """Whether the prompt came from a prefix cache. None where a server neither lets us decide nor tells."""
+    cached_depth: int | None = None
+    """How many of `input_tokens` came from the cache, where it was given only the context of --depth."""
+    context_ms: float | None = None
+    """The time of the call that put it there, which no figure includes."""
     streamed: bool = False
     beams: int = 1
     drafted_tokens: int | None = None

@@ -31,7 +31,7 @@ UNITS = {
     r"kl_.*|mean_log_likelihood": "nats",
     r".*(_share|_rate|repeat_4gram|distinct_\d)|slo_attainment|acc|acc_norm|top1_agreement|perplexity_change"
     r"|greedy_identical": "share",
-    r".*(_tokens|longest_run|loop_period|loop_start)|end_token_at|depth|window|stride"
+    r".*(_tokens|longest_run|loop_period|loop_start)|end_token_at|(cached_)?depth|window|stride"
     r"|greedy_first_difference": "tokens",
 }
 

@@ -126,10 +126,17 @@ def _unlike_request_findings(match: Match) -> Iterator[Finding]:
         # The finding about the clock already covers a difference in streaming.
         del words_by_key["streamed"]
     for key, words in words_by_key.items():
-        rows = [b for a, b in match.row_pairs if _are_known_to_differ(a[key], b[key])]
+        rows = [b for a, b in match.row_pairs if _are_known_to_differ(_state(a, key), _state(b, key))]
         if rows:
             message = f"{_name_sides([match])} differ in {words} on {rows_in_words(rows)}."
             yield NOT_COMPARABLE.about(rows, message, "Read the figures there with that in mind.")
+
+
+def _state(row: SpeedRow, key: str) -> object:
+    """Return a row's value, except that a cached context is not the same state as a cached prompt."""
+    if key == "cache" and row["cached_depth"]:
+        return "context"
+    return row[key]
 
 
 def _are_known_to_differ(a_value: object, b_value: object) -> bool:

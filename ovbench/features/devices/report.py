@@ -89,7 +89,7 @@ def _row_values(row: SpeedRow) -> Values:
 
     if not prefill_gflop_s:
         null_reasons["compute_share"] = "there is no prefill speed"
-    elif row["input_tokens"] * row["batch"] < _LEAST_PROMPT_TOKENS:
+    elif (row["input_tokens"] - (row["cached_depth"] or 0)) * row["batch"] < _LEAST_PROMPT_TOKENS:
         null_reasons["compute_share"] = (
             f"the prompt has under {_LEAST_PROMPT_TOKENS} tokens, too few for arithmetic to be the limit"
         )

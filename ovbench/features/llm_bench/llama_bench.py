@@ -95,6 +95,8 @@ def _test_name(test: _Test) -> str:
 def _figures(test: _Test, time_ms: float) -> dict[str, float]:
     """Return the figures that one sample's time gives, by the keys of our metrics."""
     figures: dict[str, float] = {"input_tokens": test.n_depth + test.n_prompt, "output_tokens": test.n_gen}
+    if test.n_depth:
+        figures["cached_depth"] = test.n_depth
     if test.n_prompt and test.n_gen:
         # One time covers both phases, and cannot be split.
         figures["e2e_ms"] = time_ms
@@ -106,9 +108,7 @@ def _figures(test: _Test, time_ms: float) -> dict[str, float]:
         figures["total_tok_s"] = tokens_per_s
     else:
         figures["ttft_ms"] = time_ms
-        # A request with a warm cache has no prefill speed.
-        if not test.n_depth:
-            figures["prefill_tok_s"] = 1000 * test.n_prompt / time_ms
+        figures["prefill_tok_s"] = 1000 * test.n_prompt / time_ms
     return figures
 
 

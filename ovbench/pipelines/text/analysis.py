@@ -15,7 +15,14 @@ from ovbench.analysis.case_summaries import CaseSummary
 from ovbench.analysis.catalogue import metric_of, speed_metrics
 from ovbench.analysis.metrics import percentile
 from ovbench.analysis.row_names import case_namer, condition_marks, prompt_in_words
-from ovbench.analysis.rows import GenerationReading, SpeedRow, Values, varies
+from ovbench.analysis.rows import (
+    GenerationReading,
+    SpeedRow,
+    Values,
+    group_rows,
+    one_row_per_workload,
+    varies,
+)
 from ovbench.pipelines.text.metrics import REPETITION_KEYS, repetition_figures
 from ovbench.pipelines.text.streams import estimated_keys, gaps_ms
 from ovbench.pipelines.text.structured import valid_share
@@ -185,6 +192,8 @@ def _speed_clause(rows: Sequence[SpeedRow]) -> str:
         rows_with_ttft = [row for row in rows if row["ttft_ms"]]
         if lengths := _range_in_words("input_tokens", rows_with_ttft):
             clause += f" for prompts of {lengths}"
+        if any(row["cached_depth"] for row in rows_with_ttft):
+            clause += f", of which {_range_in_words('cached_depth', rows_with_ttft)} were cached"
         clauses.append(clause)
     return ", and ".join(clauses) or "has no timing to quote"
 
@@ -198,6 +207,29 @@ def _range_in_words(key: str, rows: Sequence[SpeedRow]) -> str:
     if any(key in row["estimates"] for row in rows):
         return f"an estimated {words}"
     return words
+
+
+def prefill_at_depth_in_words(rows: Sequence[SpeedRow]) -> Iterator[str]:
+    """Yield a sentence on the first prompt that was read after a cached context, at its outermost depths."""
+    timed_rows = [row for row in one_row_per_workload(rows) if row["prefill_tok_s"]]
+    name = case_namer(rows)
+    for prompt_rows in group_rows(timed_rows, "host", "case", "prompt_id", "batch", "beams"):
+        deepest = max(prompt_rows, key=lambda row: row["cached_depth"] or 0)
+        if not deepest["cached_depth"]:
+            continue
+        shallowest = min(prompt_rows, key=lambda row: row["depth"])
+        sentence = f'{name(deepest)} reads "{prompt_in_words(deepest, "prompt_id")}" '
+        if shallowest["depth"] < deepest["depth"]:
+            sentence += f"{_prefill_clause(shallowest)}, and "
+        yield f"{sentence}{_prefill_clause(deepest)}."
+        return
+
+
+def _prefill_clause(row: SpeedRow) -> str:
+    speed = _range_in_words("prefill_tok_s", [row])
+    if row["cached_depth"]:
+        return f"at {speed} after {_range_in_words('cached_depth', [row])} in the cache"
+    return f"at {speed} with an empty cache"
 
 
 def loops_in_words(analysed: Analysed) -> Iterator[str]:

@@ -75,6 +75,7 @@ def text_charts(subject: Subject) -> Iterator[tuple[str, Chart | None]]:
 
 def _trends(rows: Sequence[SpeedRow]) -> list[_Trend]:
     lengths_vary = _lengths_vary(rows)
+    depths_were_cached = varies(rows, "depth") and any(row["cached_depth"] for row in rows)
     return [
         _Trend("decode_by_input_length", "input_tokens", "decode_tok_s", lengths_vary),
         _Trend("prefill_by_input_length", "input_tokens", "prefill_tok_s", lengths_vary),
@@ -82,6 +83,7 @@ def _trends(rows: Sequence[SpeedRow]) -> list[_Trend]:
         _Trend("speed_by_threads", "threads", "decode_tok_s", _threads_vary(rows)),
         _Trend("speed_by_batch", "batch", "total_tok_s", varies(rows, "batch")),
         _Trend("speed_by_depth", "depth", "decode_tok_s", varies(rows, "depth")),
+        _Trend("prefill_by_depth", "depth", "prefill_tok_s", depths_were_cached),
     ]
 
 

@@ -8,6 +8,7 @@ model is forced on past its end token: the "answer" is the output up to there, a
 
 from collections.abc import Iterator, Sequence
 
+from ovbench.analysis.findings import SETTING_CHANGED
 from ovbench.analysis.row_names import rows_in_words
 from ovbench.analysis.rows import SpeedRow, group_rows
 from ovbench.models.recipe import as_options
@@ -24,6 +25,8 @@ _MOST_TAILS_IN_EVIDENCE = 50
 _RECOGNISABLE_CHARACTERS = 40
 """A prompt of --input-tokens is cut from a text. If this much of that text is left, it is not too short."""
 _CHARACTERS_BEFORE_A_DIFFERENCE = 15
+# A server that caches only whole blocks reads up to this much of a context again.
+_BLOCK_TOKENS = 32
 
 FORCED_LENGTH = Code(
     "forced-length",
@@ -140,6 +143,7 @@ def text_findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     yield from _nondeterministic(judged)
     yield from _speculation_changed_output(judged)
     yield from _cache_hits(sampled)
+    yield from _uncached_context(sampled)
     yield from unfinished_thinking(judged)
     yield from invalid_json(judged)
     yield from _wrong_positions(judged)
@@ -398,7 +402,7 @@ def _cache_hits(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     warm = []
     for row in rows:
         is_first_turn = row["turn"] == 1 and not row.workload.interactive
-        if row["cache"] == "warm" and is_first_turn and (row.case.prefix_cache or row.runs_in_worker):
+        if _prompt_was_cached(row) and is_first_turn and (row.case.prefix_cache or row.runs_in_worker):
             warm.append(row)
     if not warm:
         return
@@ -410,6 +414,26 @@ def _cache_hits(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
         "so TTFT does not include reading it.",
         f"{PREFIX_CACHE_HIT.remedy} Without --prefix-cache it is the cold figure.",
     )
+
+
+def _prompt_was_cached(row: SpeedRow) -> bool:
+    """Tell whether a trial found more in the cache than a context of --depth that was put there for it."""
+    generations = [sample.generation for sample in row.samples]
+    return any(generation.cache == "warm" and generation.cached_depth is None for generation in generations)
+
+
+def _uncached_context(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
+    """Report rows whose context of --depth was to be cached, but was read with the prompt."""
+    at_depth = [row for row in rows if row["cached_depth"] is not None]
+    uncached = [row for row in at_depth if row["depth"] - row["cached_depth"] > _BLOCK_TOKENS]
+    if uncached:
+        named = rows_in_words(uncached, lambda row: f"{row['cached_depth']:,} of {row['depth']:,} tokens")
+        yield SETTING_CHANGED.about(
+            uncached,
+            f"The cache did not keep the whole context of {named}, so TTFT includes reading the rest.",
+            "Turn the server's prefix cache on, and send it no other requests meanwhile.",
+            key="depth",
+        )
 
 
 def _speculation_changed_output(rows: Sequence[SpeedRow]) -> Iterator[Finding]:

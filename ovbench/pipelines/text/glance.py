@@ -62,7 +62,7 @@ def _is_plain(rows: Sequence[SpeedRow]) -> bool:
     for row in rows:
         if not row.samples or row["batch"] > 1 or row["cache"] == "warm":
             return False
-        if any(row[key] is not None for key in OCCASIONAL_COLUMNS):
+        if any(row[key] is not None for key in ("cached_depth", *OCCASIONAL_COLUMNS)):
             return False
     return True
 

@@ -178,9 +178,11 @@ def _step_of_token(generation: Generation, token_index: int) -> int | None:
 
 
 def _prefill_speed(generated: Generated) -> float | None:
-    if generated.generation.cache == "warm":
+    generation = generated.generation
+    if generation.cache == "warm" and generation.cached_depth is None:
         return None
-    return _per_second(generated.generation.input_tokens, generated.ttft_ms)
+    read_tokens = generation.input_tokens - (generation.cached_depth or 0)
+    return _per_second(read_tokens, generated.ttft_ms)
 
 
 def _joules_per_token(generated: Generated) -> float | None:
@@ -237,6 +239,13 @@ METRICS = (
         "Input length",
         "The tokens that were sent for one sequence, with the template.",
         lambda generated: generated.generation.input_tokens,
+    ),
+    _count(
+        "cached_depth",
+        "Cached context",
+        "Of `input_tokens`, those that were cached to time [prefill at depth](sweeps.md#prefill-at-depth). "
+        "Null in any other row.",
+        lambda generated: generated.generation.cached_depth,
     ),
     _count(
         "output_tokens",
@@ -310,7 +319,8 @@ METRICS = (
     _rate(
         "prefill_tok_s",
         "Prefill speed",
-        "`input_tokens` over `ttft_ms`. Null where the prompt came from a cache, and so was not read.",
+        "`input_tokens`, less any `cached_depth`, over `ttft_ms`. Null where the prompt itself came from a "
+        "cache, and so was not read.",
         _prefill_speed,
         has_interval=True,
         span="wait",

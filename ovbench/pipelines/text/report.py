@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.case_summaries import CaseSummary
 from ovbench.analysis.rows import SpeedRow, varies, workloads_vary
-from ovbench.pipelines.text.analysis import KEYS, loops_in_words, row_values, speed_in_words
+from ovbench.pipelines.text.analysis import (
+    KEYS,
+    loops_in_words,
+    prefill_at_depth_in_words,
+    row_values,
+    speed_in_words,
+)
 from ovbench.pipelines.text.findings import text_findings
 from ovbench.pipelines.text.glance import glance
 from ovbench.pipelines.text.metrics import METRICS, trial_figures, trial_timing
@@ -34,6 +40,8 @@ def _statements(subject: Subject) -> Iterator[Statement]:
     """Yield the conclusion's sentences on the wait for an answer, on speed and on loops."""
     yield from answer_statements(subject)
     yield from speed_statements(subject, speed_in_words)
+    for text in prefill_at_depth_in_words(subject.analysed.rows):
+        yield Statement(Rank.ANSWER, text)
     for text in loops_in_words(subject.analysed):
         yield Statement(Rank.OUTPUT, text)
 
@@ -51,11 +59,12 @@ def _sections(subject: Subject) -> Iterator[Section]:
 def _overview_covers(rows: Sequence[SpeedRow]) -> bool:
     """Tell whether one line for each case says enough.
 
-    It does if only prompts and modes vary, every row was measured, and none has a JSON Schema.
+    It does if only prompts and modes vary, every row was measured, and none has a JSON Schema or a cached
+    context.
     """
     if varies(rows, "turn") or any(workloads_vary(rows, axis.key) for axis in WORKLOAD_AXES):
         return False
-    return all(row.readings and not row["json_schema"] for row in rows)
+    return all(row.readings and not row["json_schema"] and not row["cached_depth"] for row in rows)
 
 
 def _overview_cells(analysed: Analysed, summary: CaseSummary) -> Iterator[Cell]:

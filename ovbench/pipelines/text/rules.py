@@ -89,6 +89,12 @@ def why_workload_is_impossible(case: Case, workload: Workload, input_tokens: int
         )
     if workload.beams > 1 and (beam_error := _why_beams_are_impossible(case, workload)):
         return beam_error
+    layout = case.model.cache_layout
+    if layout and layout.state_bytes and case.prefix_cache and workload.depth and workload.batch > 1:
+        return InputError(
+            "OpenVINO GenAI computes a hybrid model wrongly where a batch goes on from one cached state.",
+            "Use --batch 1, or leave out --prefix-cache or --depth.",
+        )
     if workload.image_count:
         return _why_pictures_are_impossible(case, workload)
     return None

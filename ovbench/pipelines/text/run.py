@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from ovbench.devices import ran_on_gpu
 from ovbench.pipelines.text.checks.quick import quick_findings
+from ovbench.pipelines.text.depth import generate_turn
 from ovbench.pipelines.text.rules import (
     cautions,
     why_case_is_impossible,
@@ -73,7 +74,7 @@ def run_trial(session: CaseSession, slot: Slot) -> None:
                     worker.backend.forget()
                 started_at = timestamp()
                 prepared = session.make_input(workload, messages)
-                measured = session.generate(workload, prepared)
+                measured = generate_turn(session, workload, prepared, turn)
             # The text of a prompt that was made to a length is stored only with the first trials.
             if slot.repeat <= 1 or slot.workload_id not in session.measured:
                 payload = measured.payload.model_copy(update={"made_up_prompt": prepared.made_up})
@@ -144,7 +145,7 @@ def run_short(session: CaseSession, slot: Slot, tokens: int) -> None:
                 session.worker().backend.forget()
             started_at = timestamp()
             prepared = session.make_input(workload, first_question(workload))
-            measured = session.generate(short_workload, prepared)
+            measured = generate_turn(session, short_workload, prepared)
     except TrialFailedError as failed:
         _record(session, slot, 1, "measured", started_at, failed.failure)
     else:

@@ -37,7 +37,7 @@ def estimated_keys(generation: Generation) -> set[str]:
     # template writes before that number may still be cached.
     may_be_partly_cached = exchange.prompt_prefix and exchange.cached_tokens is None
     if generation.cache is None or may_be_partly_cached:
-        keys.add("prefill_tok_s")
+        keys |= {"prefill_tok_s", "cached_depth"}
     return keys
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.profiles import SHORT_TOKENS
-from ovbench.analysis.row_names import some_are_warned, timing_marks
+from ovbench.analysis.row_names import condition_marks, some_are_warned, timing_marks
 from ovbench.analysis.rows import SpeedRow, any_has, group_rows
 from ovbench.pipelines.text.streams import hides_its_end
 from ovbench.report.tables import (
@@ -41,11 +41,13 @@ def timing_table(rows: Sequence[SpeedRow]) -> Table:
         text_column("prompt", "workload"),
         text_column("mode", "mode"),
         metric_column("in", "input_tokens"),
+        *_column_if_known(rows, "cached", "cached_depth"),
         metric_column("out", "output_tokens"),
         Column("answer ends", _ending_cell),
         *_thought_columns(rows),
         _ttft_column(),
         *_interval_column(rows, "ttft_ms"),
+        *_prefill_columns(rows),
         metric_column("TPOT ms", "tpot_ms"),
         metric_column("tok/s", "decode_tok_s"),
         *_interval_column(rows, "decode_tok_s"),
@@ -111,8 +113,10 @@ def legend(rows: Sequence[SpeedRow]) -> str:
         sentences.append("!: a warning or error concerns this row.")
     if any(row["grammar_compile_ms"] is not None for row in rows):
         sentences.append("Grammar: the first compiling of the schema, which TTFT does not include.")
-    if any(row["cache"] == "warm" for row in rows):
+    if any("warm cache" in condition_marks(row) for row in rows):
         sentences.append("Warm: part of the prompt was cached.")
+    if any(row["cached_depth"] is not None for row in rows):
+        sentences.append("Cached: input tokens that were read beforehand. TTFT and prefill are of the rest.")
     sentences += method_notes(rows)
     return " ".join(sentences)
 
@@ -173,11 +177,18 @@ def _ttft_column() -> Column[SpeedRow]:
     ttft = metric_column("TTFT ms", "ttft_ms")
 
     def cell(row: SpeedRow) -> str:
-        if row["cache"] == "warm":
+        if "warm cache" in condition_marks(row):
             return f"warm {ttft.cell(row)}"
         return ttft.cell(row)
 
     return Column(ttft.heading, cell)
+
+
+def _prefill_columns(rows: Sequence[SpeedRow]) -> list[Column[SpeedRow]]:
+    """Make the column of prefill speed, if that is what the run was for."""
+    if all(row["cached_depth"] is None for row in rows):
+        return []
+    return [metric_column("prefill tok/s", "prefill_tok_s")]
 
 
 def _weights_column(rows: Sequence[SpeedRow]) -> Column[SpeedRow]:

@@ -174,7 +174,7 @@ def test_each_kind_of_llama_bench_test_gives_only_what_it_timed(tmp_path, write)
         ("pp64", 64, 200, 320, None, None),
         ("tg16", 0, None, None, 100, None),
         ("pp64+tg16", 64, None, None, None, 400),
-        ("pp64", 164, 250, None, None, None),
+        ("pp64", 164, 250, 256, None, None),
     }
     assert {(row["source"], row["weights"], row["threads"]) for row in results.rows} == {
         ("llama-bench", "Q8_0", 4)

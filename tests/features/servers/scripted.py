@@ -18,6 +18,8 @@ import threading
 import time
 from dataclasses import dataclass
 
+from ovbench.pipelines.text.prompting import common_prefix_length
+
 END = "<end>"
 OWNERS = {"llama-server": "llamacpp", "vllm": "vllm", "model-server": "OVMS", "plain": "someone"}
 PLAIN_FIELDS = {
@@ -48,6 +50,8 @@ class Script:
     echo: bool = True
     always_caches: bool = False
     """And reports its hits."""
+    keeps_prefixes: bool = False
+    """It reports as cached what a prompt shares with the one before, as a slot of llama-server does."""
     cached_tokens: int = 0
     """So many it reports even of a new prompt, as of a long template."""
     caches_secretly: bool = False
@@ -109,6 +113,7 @@ class ScriptedServer:
         self.requests = []
         self.generations = []
         """The bodies of the requests that asked for a stream."""
+        self._last_prompt = []
         self.cache_hits = []
         """With `caches_secretly`, whether each of those was one."""
         self._starts = set()
@@ -251,6 +256,9 @@ class ScriptedServer:
         may_hit = self.script.always_caches or body.get("cache_prompt", True)
         cached = len(prompt) - 1 if may_hit and key in self._seen else 0
         self._seen.add(key)
+        if may_hit and self.script.keeps_prefixes:
+            cached = common_prefix_length(self._last_prompt, prompt[:-1])
+        self._last_prompt = list(prompt)
         cached = max(cached, self.script.cached_tokens)
         usage = {"prompt_tokens": len(prompt), "completion_tokens": count}
         if dialect == "llama-server":
