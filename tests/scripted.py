@@ -127,6 +127,10 @@ class ScriptedBackend:
             answer=self.decode(ids[:end]),
             tail=self.decode(ids[end:], special_tokens=True) if end and end < len(ids) else None,
         )
+        if "ponder" in self.words:
+            # The first two tokens are its thought.
+            thought = {"thought": self.decode(ids[:2]), "answer": self.decode(ids[2:end])}
+            output = output.model_copy(update={"thinking_tokens": min(2, len(ids)), **thought})
         warm, self.cached = self.cached, self.caching
         self.calls += 1
         return Generation(

@@ -101,6 +101,13 @@ def test_the_turn_line_has_runs_figures_and_marks_a_loop(scripted_chat):
     assert "length | context 24 of 2,048 | LOOPS every 3 tokens]" in printed.out
 
 
+def test_the_turn_line_tells_what_came_of_a_thought(scripted_chat):
+    _, printed = scripted_chat("ponder", "/reset", "/limit 2", "ponder")
+    answered, cut = [line for line in printed.out.splitlines() if line.startswith("[")]
+    assert "first token 1.0 ms (warm) | answer after 21.0 ms and 2 tokens of thought |" in answered
+    assert "NO ANSWER: the limit ended the thought" in cut
+
+
 def test_a_full_context_gives_a_choice_and_cuts_nothing(scripted_chat):
     long = "word " * 1100
     results, printed = scripted_chat(long, "short", long, "/drop", long)

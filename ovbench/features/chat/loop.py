@@ -173,6 +173,7 @@ def _figures_line(row: SpeedRow, context_limit: int | None) -> str:
     parts = [
         f"{_figure(row, 'input_tokens')} in, {_figure(row, 'output_tokens')} out",
         f"first token {_figure(row, 'ttft_ms')} ms ({cache_state})",
+        *_thought_parts(row),
         f"{_figure(row, 'decode_tok_s')} tok/s",
     ]
     if row["finish_reason"] == "repetition":
@@ -187,6 +188,18 @@ def _figures_line(row: SpeedRow, context_limit: int | None) -> str:
     if row["loop_period"]:
         parts.append(f"LOOPS every {counted(row['loop_period'], row.repetition_unit)}")
     return f"[{' | '.join(parts)}]"
+
+
+def _thought_parts(row: SpeedRow) -> list[str]:
+    """Word what came of a reasoning model's thought. The list is empty where there was none."""
+    if not row["thinking_tokens"]:
+        return []
+    thought = f"{_figure(row, 'thinking_tokens')} tokens of thought"
+    if not row.shown.outputs[0].is_only_thought:
+        return [f"answer after {_figure(row, 'first_answer_ms')} ms and {thought}"]
+    if row["finish_reason"] == "length":
+        return ["NO ANSWER: the limit ended the thought, /limit N allows more"]
+    return [f"no answer after {thought}"]
 
 
 def _figure(row: SpeedRow, key: str) -> str:
