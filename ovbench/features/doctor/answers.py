@@ -3,8 +3,8 @@
 A probe is one prompt that is put to the model. A symptom is what is visibly wrong with an answer.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ovbench.pipelines.text.broken import broken_output
@@ -55,6 +55,8 @@ UNUSUAL = (
 # On SmolLM2, a template in the [INST] format lowers it by 11, and one with a wrong role by 2.4.
 _CLEAR_LEAD = 3.0
 _SOME_LEAD = 1.0
+# An easy question takes a few hundred tokens of thought. More would outlast the time limit on a slow CPU.
+_MOST_THOUGHT_TOKENS = 512
 
 
 def new_tokens(prompt: str) -> int:
@@ -74,13 +76,24 @@ class Probe:
     expected: str | None = None
     """A word that a right answer holds, or None if any answer will do."""
     templated: bool = False
-    starts_reasoning: bool = False
-    """Whether the prompt itself begins the model's reasoning, so that the output shows no mark of it."""
+    thought_tokens: int = 0
+    """How many more tokens the model gets, if it turns out to think before it answers."""
 
     @property
     def fits(self) -> bool:
         """Whether the prompt leaves room for an answer in the model's context."""
         return self.new_tokens > 0
+
+
+def make_probe(text: str, ids: Ids, room: int | None, *, templated: bool) -> Probe:
+    """Make a probe. `room` is the tokens that the context has left after the prompt, if that is known."""
+    answer_tokens = new_tokens(text)
+    thought_tokens = _MOST_THOUGHT_TOKENS
+    if room is not None:
+        answer_tokens = min(answer_tokens, room)
+        thought_tokens = min(thought_tokens, room - answer_tokens)
+    expected = QUESTIONS.get(text) if templated else None
+    return Probe(text, ids, answer_tokens, expected, templated, thought_tokens)
 
 
 @dataclass(frozen=True)
@@ -112,21 +125,32 @@ class Answer:
         return loop.period if loop else None
 
     @property
-    def is_thinking(self) -> bool:
-        """Whether the model was still reasoning at the limit of tokens, and had not come to its answer."""
-        if self.ended:
+    def lacks_room(self) -> bool:
+        """Whether a reasoning model's thought left it fewer tokens for its answer than others get."""
+        thinking_tokens = self.output.thinking_tokens
+        if not thinking_tokens or self.ended or self.symptom:
             return False
-        # A server sends the reasoning apart from the answer.
-        has_separate_reasoning = self.output.text != self.output.answer
-        return self.probe.starts_reasoning or has_separate_reasoning or "think" in self.shown.lower()
+        return self.output.token_count - thinking_tokens < new_tokens(self.probe.text)
+
+    @property
+    def is_right(self) -> bool:
+        """Whether this is a right answer to an easy question. What the model only thought does not count."""
+        expected = self.probe.expected
+        return expected is not None and expected in self.output.answer.lower()
+
+    @property
+    def is_unjudged(self) -> bool:
+        """Whether the limit of tokens came before there was enough of an answer to judge."""
+        if not self.lacks_room:
+            return False
+        if self.probe.expected:
+            return not self.is_right
+        return self.output.is_only_thought
 
     @property
     def misses(self) -> bool:
-        """Whether this is a wrong answer to an easy question. One that is still reasoning is not wrong."""
-        expected = self.probe.expected
-        if not expected:
-            return False
-        return expected not in self.shown.lower() and not self.is_thinking
+        """Whether this is a wrong answer to an easy question."""
+        return bool(self.probe.expected) and not self.is_right and not self.is_unjudged
 
     @property
     def breakage(self) -> str | None:
@@ -145,21 +169,33 @@ class Answer:
 
     @property
     def symptom(self) -> str | None:
-        """The breakage or the loop in words, or None if there is neither."""
+        """What is wrong with the output whatever was asked, in words, or None if nothing is."""
         if breakage := self.breakage:
             return breakage
         if period := self.loop_period:
-            return f"a loop of {counted(period, 'token')}"
+            place = " in its thought" if self.output.is_only_thought else ""
+            return f"a loop of {counted(period, 'token')}{place}"
+        if self.ended and self.output.is_only_thought:
+            return "a thought and no answer"
         return None
 
     @property
     def sound(self) -> bool:
-        """Whether the answer has no symptom and is not wrong. It may be too wordy to have ended."""
+        """Whether the answer has no symptom and is not wrong. It may be unjudged, or too wordy to end."""
         return not self.symptom and not self.misses
 
     @property
     def sound_and_ended(self) -> bool:
         return self.ended and self.sound
+
+
+def ask_with_room_to_think(ask: Callable[[Probe], Answer], probe: Probe) -> Answer:
+    """Ask a probe, and again with more tokens if the model spent those of its answer on thought."""
+    answer = ask(probe)
+    if not answer.lacks_room or not probe.thought_tokens:
+        return answer
+    all_tokens = probe.new_tokens + probe.thought_tokens
+    return ask(replace(probe, new_tokens=all_tokens, thought_tokens=0))
 
 
 class BadAnswer(NamedTuple):
@@ -181,6 +217,12 @@ def bad_answers(answers: Sequence[Answer]) -> list[BadAnswer]:
         elif misses_every_question and answer.misses:
             bad.append(BadAnswer(answer, "a wrong answer"))
     return bad
+
+
+def all_right(answers: Sequence[Answer]) -> bool | None:
+    """Tell whether easy questions got sound answers. Return None if that is mixed, or none can be judged."""
+    verdicts = {answer.sound for answer in answers if not answer.is_unjudged}
+    return verdicts.pop() if len(verdicts) == 1 else None
 
 
 def answers_well(answers: Sequence[Answer]) -> bool:

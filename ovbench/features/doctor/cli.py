@@ -149,7 +149,11 @@ def _show_texts(diagnosis: "Diagnosis") -> None:
         for answer in diagnosis.answers:
             print_text("")
             show("prompt", answer.probe.text)
-            show("answer", answer.shown)
+            if answer.output.thinking_tokens:
+                show("thought", answer.output.thought)
+                show("answer", answer.output.answer)
+            else:
+                show("answer", answer.shown)
 
 
 def _show_fix(fixed: "Fixed") -> None:

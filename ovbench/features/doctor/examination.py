@@ -14,7 +14,7 @@ from ovbench.analysis.findings import CASE_FAILED
 from ovbench.analysis.metrics import Figures
 from ovbench.devices import EXACT
 from ovbench.features.doctor import rules, weights
-from ovbench.features.doctor.answers import OPENINGS, QUESTIONS, Answer, Probe, bad_answers
+from ovbench.features.doctor.answers import OPENINGS, QUESTIONS, Answer, Probe, all_right, bad_answers
 from ovbench.features.doctor.causes import BROKEN_WEIGHTS
 from ovbench.features.doctor.devices import Observation, compare_device, observe
 from ovbench.features.doctor.model import InspectedModel
@@ -255,15 +255,12 @@ class Examination:
         )
 
     def _findings_without_reference(self, fluency: weights.Fluency) -> list[Finding]:
-        verdicts = {answer.sound for answer in self.notes.question_answers}
-        # This stays None if no question was asked, or if only some were answered rightly.
-        answers_right = verdicts.pop() if len(verdicts) == 1 else None
         findings = weights.findings_without_reference(
             fluency,
             _layer_parameters(self._model),
             self._model.info.weights,
             self._commands,
-            answers_right=answers_right,
+            answers_right=all_right(self.notes.question_answers),
         )
         return list(findings)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-from ovbench.features.doctor.answers import QUESTIONS, Probe, new_tokens
+from ovbench.features.doctor.answers import QUESTIONS, Probe, make_probe
 from ovbench.features.doctor.source import SourceTokenizer, fetch_tokenizer_files
 from ovbench.features.doctor.worker import EngineFault, engine_fault
 from ovbench.models.cache import installed_exporter
@@ -106,19 +106,9 @@ class InspectedModel:
         encoder = self.source_tokenizer if by_source and self.source_tokenizer else self.tokenizer
         ids = tuple(encoder.encode(rendered, add_special_tokens=chat is None))
 
-        answer_tokens = new_tokens(text)
-        if context_length := self.model.info.context_length:
-            answer_tokens = min(answer_tokens, context_length - len(ids))
-        if chat is None:
-            return Probe(text, ids, answer_tokens)
-        return Probe(
-            text,
-            ids,
-            answer_tokens,
-            expected=QUESTIONS.get(text),
-            templated=True,
-            starts_reasoning=chat.starts_reasoning,
-        )
+        context_length = self.model.info.context_length
+        room = context_length - len(ids) if context_length else None
+        return make_probe(text, ids, room, templated=chat is not None)
 
     def questions(self, chat: ChatTemplate | None) -> list[Probe]:
         """Make a probe of each easy question, in this template."""

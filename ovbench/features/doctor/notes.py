@@ -153,15 +153,12 @@ class Notes:
             self.skip("no prompt fits the context", "answers")
             return
         bad = bad_answers(self.answers)
-        prompts_tried = f"{counted(len(self.answers), 'prompt')} tried"
-        if self.explains_bad_answers:
-            cures = [experiment.change for experiment in self.experiments if experiment.cured]
-            if bad:
-                self.record("answers", detail=bad[0].symptom, failed=True)
-            elif cures:
-                self.record("answers", detail=f"cured by {excerpt(cures[0])}", failed=True)
-            else:
-                self.record("answers", detail=prompts_tried)
+        cures = [experiment.change for experiment in self.experiments if experiment.cured]
+        if self.explains_bad_answers and bad:
+            self.record("answers", detail=bad[0].symptom, failed=True)
+            return
+        if self.explains_bad_answers and cures:
+            self.record("answers", detail=f"cured by {excerpt(cures[0])}", failed=True)
             return
 
         first_finding_by_code: dict[Code, Finding] = {}
@@ -172,7 +169,16 @@ class Notes:
             if finding is None:
                 finding = self._unexplained_finding(answer, symptom, commands)
             first_finding_by_code.setdefault(code_of(finding), finding)
+        prompts_tried = f"{counted(len(self.answers), 'prompt')} tried"
         self.record("answers", first_finding_by_code.values(), prompts_tried)
+        unjudged = [answer for answer in self.answers if answer.is_unjudged]
+        if unjudged:
+            first = unjudged[0]
+            self.skip(
+                f'the thought about "{excerpt(first.probe.text)}" left no room for an answer in '
+                f"{counted(first.output.token_count, 'token')}",
+                "answers",
+            )
 
     def _try_loop_breakers(
         self, answer: Answer, ask: Callable[..., Answer], breakers: Iterable[str], commands: Commands

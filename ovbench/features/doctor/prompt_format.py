@@ -78,8 +78,12 @@ class PromptFormatChecks:
         if other_templates and not chat:
             raw_questions = self._inspected.questions(None)
             own_answers = [session.ask(probe) for probe in raw_questions if probe.fits]
-        if not own_answers:
+        # Without an answer of its own to judge, no other template can be said to do better.
+        if all(answer.is_unjudged for answer in own_answers):
             return TemplateResults()
+        if any(answer.output.thinking_tokens for answer in own_answers):
+            # A model that thinks first finds an answer unlikely right after its prompt, and that is no fault.
+            leads = {}
 
         works_by_name: dict[str, bool] = {}
         for template in other_templates:
@@ -89,6 +93,8 @@ class PromptFormatChecks:
             end_ids = self._end_ids(template)
             stop_tokens = tuple(str(token) for token in end_ids)
             answers = [session.ask(probe, stop_tokens=stop_tokens) for probe in probes]
+            if all(answer.is_unjudged for answer in answers):
+                continue
             works = answers_well(answers)
             works_by_name[template.name] = works
             if chat:
@@ -141,7 +147,8 @@ class PromptFormatChecks:
         marker_id = facts.true_id(marker)
         answers = self._notes.answers
         for answer in answers:
-            if marker_id in answer.ids[:-1]:
+            # Some formats close a thought with the marker that also ends a turn.
+            if marker_id in answer.ids[answer.output.thinking_tokens : -1]:
                 after = session.ask(answer.probe, stop_tokens=(str(marker_id),))
                 self._notes.add_experiment("stop set", f"stop at {marker}", answer, after, cured=after.ended)
                 return list(tokens.stop_findings(facts, self._commands, overruns=True))

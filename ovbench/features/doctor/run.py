@@ -98,6 +98,8 @@ def _answer_as_json(answer: Answer) -> dict[str, object]:
     return {
         "prompt": answer.probe.text,
         "text": answer.shown,
+        "thought": answer.output.thought,
+        "answer": answer.output.answer,
         "finish_reason": answer.output.finish_reason,
         "symptom": answer.symptom,
     }

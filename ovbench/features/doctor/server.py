@@ -15,9 +15,9 @@ from ovbench.features.doctor.answers import (
     QUESTIONS,
     SENTENCE_BYTES,
     SENTENCES,
-    Probe,
+    all_right,
     bad_answers,
-    new_tokens,
+    make_probe,
 )
 from ovbench.features.doctor.causes import BROKEN_WEIGHTS, CONTEXT_OVERFLOW, code_of
 from ovbench.features.doctor.model import Reference
@@ -164,13 +164,11 @@ class ServerExamination:
         context_length = self._client.served.model.context_length
         for text in dict.fromkeys([*prompts, *QUESTIONS]):
             prompt_tokens = self._estimate_chat_tokens(text)
-            answer_tokens = new_tokens(text)
-            if context_length:
-                answer_tokens = min(answer_tokens, context_length - prompt_tokens)
-                if answer_tokens < 1:
-                    notes.findings.append(overflow_finding(text, prompt_tokens, context_length))
-                    continue
-            probe = Probe(text, (), answer_tokens, expected=QUESTIONS.get(text), templated=True)
+            room = context_length - prompt_tokens if context_length else None
+            probe = make_probe(text, (), room, templated=True)
+            if context_length and not probe.fits:
+                notes.findings.append(overflow_finding(text, prompt_tokens, context_length))
+                continue
             notes.answers = (*notes.answers, self._client.ask(probe))
 
         if context_length:
@@ -205,8 +203,7 @@ class ServerExamination:
             return
 
         fluency = weights.fluency(scores, SENTENCE_BYTES)
-        all_right = all(answer.sound for answer in self.notes.question_answers)
-        answers_right = True if all_right else None
+        answers_right = all_right(self.notes.question_answers) or None
         # A served model is judged without its size and weight format, by the mildest limit.
         findings = list(
             weights.findings_without_reference(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ovbench.features.doctor.answers import Answer, Probe
+from ovbench.features.doctor.answers import Answer, Probe, ask_with_room_to_think
 from ovbench.features.doctor.model import Reference
 from ovbench.features.doctor.session import TIMEOUT_S
 from ovbench.features.quality.worker import score
@@ -42,9 +42,13 @@ class ServerClient:
 
     def ask(self, probe: Probe, prepared: TurnInput | None = None, **changes: Any) -> Answer:
         """Ask a probe as a chat, or send `prepared` in its place. `changes` are fields of a Workload."""
-        generation = self._generate(probe.text, probe.new_tokens, prepared, **changes)
-        output = generation.outputs[0]
-        return Answer(probe, output, output.text)
+
+        def ask_once(probe: Probe) -> Answer:
+            generation = self._generate(probe.text, probe.new_tokens, prepared, **changes)
+            output = generation.outputs[0]
+            return Answer(probe, output, output.text)
+
+        return ask_with_room_to_think(ask_once, probe)
 
     def count_chat_tokens(self, text: str) -> int | None:
         """Return the prompt length that the server reports for a chat, or None if it reports none."""

@@ -160,7 +160,7 @@ class ServerFormatChecks:
         """If the easy questions get bad answers, ask them in each other template until one does better."""
         own_answers = self._notes.question_answers
         if not bad_answers(own_answers):
-            return TemplateResults(own_works=True)
+            return TemplateResults(own_works=not all(answer.is_unjudged for answer in own_answers))
         own_prompt = facts.chat.prompt if facts.chat else None
         for template in facts.alternatives:
             if not template.prompt_ids or template.prompt == own_prompt:
@@ -195,7 +195,9 @@ class ServerFormatChecks:
         elif finding := self._endless_answer_finding():
             notes.record("stop set", [finding])
         else:
-            notes.skip(f"no answer ended within {new_tokens(QUESTION)} tokens", "stop set")
+            limits = [answer.probe.new_tokens for answer in notes.question_answers]
+            limit = max(limits, default=new_tokens(QUESTION))
+            notes.skip(f"no answer ended within {limit} tokens", "stop set")
 
     def _try_stopping_at_end_marker(self) -> Finding | None:
         """Ask each question again with the end markers as stop tokens, and report one that ends sooner."""
@@ -226,9 +228,9 @@ class ServerFormatChecks:
         return None
 
     def _endless_answer_finding(self) -> Finding | None:
-        """Report the first answer that is right and not mere reasoning, given that none of them ended."""
+        """Report the first answer that is right and had room to end, given that none of them ended."""
         for answer in self._notes.question_answers:
-            if not answer.misses and not answer.is_thinking:
+            if answer.is_right and not answer.lacks_room:
                 message = (
                     "The model answers easy questions, but ends none of its turns within "
                     f"{answer.output.token_count} tokens. Unless it is just wordy, the server does not stop "
@@ -268,6 +270,6 @@ def _count_findings(
 def _runs_past(answer: Answer, stopped: Answer) -> bool:
     """Tell whether `answer` begins like `stopped`, which ended with its turn, and then goes on."""
     is_longer = answer.output.token_count > stopped.output.token_count + 1
-    # `output.answer` leaves out the reasoning, which some formats close with the marker that ends a turn.
-    begins_alike = answer.output.answer.strip().startswith(stopped.shown.strip())
+    # `output.answer` leaves out the thought, which some formats close with the marker that ends a turn.
+    begins_alike = answer.output.answer.strip().startswith(stopped.output.answer.strip())
     return stopped.sound_and_ended and is_longer and begins_alike

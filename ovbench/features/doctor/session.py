@@ -10,7 +10,7 @@ from typing import Any
 
 from ovbench.analysis.metrics import Figures
 from ovbench.devices import EXACT
-from ovbench.features.doctor.answers import SENTENCE_BYTES, SENTENCES, Answer, Probe
+from ovbench.features.doctor.answers import SENTENCE_BYTES, SENTENCES, Answer, Probe, ask_with_room_to_think
 from ovbench.features.doctor.model import InspectedModel
 from ovbench.features.doctor.weights import POOR_BITS, Fluency, fluency, sum_log_probs
 from ovbench.features.quality.evaluations import score_by_logits, spool_text
@@ -67,7 +67,8 @@ class ProbeSession:
         self._case = Case(label=model.info.name, model=model.info, device=device, properties=properties)
         shapes = []
         for probe in probes:
-            shapes.append(Shape(input_tokens=len(probe.ids) + _SPARE_TOKENS, new_tokens=probe.new_tokens))
+            most_new_tokens = probe.new_tokens + probe.thought_tokens
+            shapes.append(Shape(input_tokens=len(probe.ids) + _SPARE_TOKENS, new_tokens=most_new_tokens))
         self._demand = Demand(shapes=tuple(shapes))
         self._worker: Worker | None = None
         self._scoring: ScoringSession | None = None
@@ -218,6 +219,9 @@ def compare_with_reference(
 
 
 def _ask(scoring: ScoringSession, probe: Probe, **changes: Any) -> Answer:
-    output = scoring.generate(probe.ids, probe.new_tokens, **changes)
-    shown = scoring.decode(output.token_ids) if output.token_ids else output.text
-    return Answer(probe, output, shown)
+    def ask_once(probe: Probe) -> Answer:
+        output = scoring.generate(probe.ids, probe.new_tokens, **changes)
+        shown = scoring.decode(output.token_ids) if output.token_ids else output.text
+        return Answer(probe, output, shown)
+
+    return ask_with_room_to_think(ask_once, probe)

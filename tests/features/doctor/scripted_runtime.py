@@ -14,6 +14,8 @@ from ovbench.schema.trial import Generation, Output
 from tests.in_process import crash
 
 _LOOP = " one two three"
+WRITES = "writes: "
+"""After this, a script is the text to write, with {city} for the right answer."""
 WRONG_TEXTS = {
     "overflow": "!",
     "fluent": "The capital of France is Lyon.",
@@ -50,6 +52,8 @@ class Scripted(GenAIBackend):
 
     def generate(self, workload: Workload, prepared: TurnInput, sink: TextSink | None = None) -> Generation:
         question = self.decode(prepared.token_ids)
+        if self.script.startswith(WRITES):
+            return self._write(workload, prepared, "Tokyo" if "Japan" in question else "Paris")
         text = "The capital of Japan is Tokyo." if "Japan" in question else "The capital of France is Paris."
         if self.script == "nonsense":
             text = "Seven \x1b[2J green ideas."
@@ -78,6 +82,17 @@ class Scripted(GenAIBackend):
             step_times_ms=(),
             step_tokens=(),
             e2e_ms=1,
+        )
+
+    def _write(self, workload: Workload, prepared: TurnInput, city: str) -> Generation:
+        """Write the script's own text and an end token, as far as the limit allows."""
+        text = self.script.removeprefix(WRITES).format(city=city)
+        stop_ids = self.describe().stop_token_ids
+        ids = [*self.encode(text), stop_ids[0]][: workload.max_new_tokens]
+        output = self._output(ids, self.decode(ids), prepared, workload, set(stop_ids), cancelled=False)
+        input_tokens = len(prepared.token_ids)
+        return Generation(
+            input_tokens=input_tokens, outputs=(output,), step_times_ms=(), step_tokens=(), e2e_ms=1
         )
 
     def scorer(self):

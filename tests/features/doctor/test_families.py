@@ -21,6 +21,7 @@ from ovbench.pipelines.text.checks.templates import (
     template_findings,
 )
 from ovbench.pipelines.text.checks.tokens import tokenizer_findings, with_one_bos
+from ovbench.pipelines.text.thought import divide_tokens
 from ovbench.schema.case import Case, Formatting, Prompt, Workload
 from ovbench.schema.finding import Finding
 from ovbench.schema.model import LocalModel, ModelInfo, Recipe
@@ -168,10 +169,21 @@ def test_a_remedy_keeps_what_picked_the_model_and_its_template_out(worker: Worke
 
 def test_reasoning_that_the_prompt_opens_is_no_wrong_answer(worker: Worker, built: Copy) -> None:
     text = "Okay, the user wants"
-    output = Output(token_ids=(5, 6, 7), token_count=3, finish_reason="length", text=text, answer=text)
     for name, misses in (("thinking", False), ("gemma", True)):
         inspected = inspected_model(worker, built(name))
-        assert Answer(inspected.questions(inspected.chat)[0], output, text).misses == misses
+        probe = inspected.questions(inspected.chat)[0]
+        ids = inspected.tokenizer.encode(text)
+        thought, answer, answer_start = divide_tokens(ids, probe.ids, inspected.tokenizer.decode)
+        output = Output(
+            token_ids=ids,
+            token_count=len(ids),
+            finish_reason="length",
+            text=text,
+            answer=answer,
+            thought=thought,
+            thinking_tokens=len(ids) if answer_start is None else answer_start,
+        )
+        assert Answer(probe, output, text).misses == misses
 
 
 def test_the_template_in_the_ir_wins_over_the_file(worker: Worker, copy: Copy) -> None:

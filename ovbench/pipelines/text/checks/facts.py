@@ -140,11 +140,6 @@ class ChatTemplate:
         return _between(self.continued, ANSWER, FOLLOW_UP)
 
     @property
-    def starts_reasoning(self) -> bool:
-        """Whether the prompt makes a reasoning model start by thinking."""
-        return self.prompt.rstrip().endswith("<think>")
-
-    @property
     def missing_header(self) -> str:
         """The generation prompt that the template lacks, or an empty string if it lacks none.
 
