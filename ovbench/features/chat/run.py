@@ -108,9 +108,9 @@ class Chat:
                 self.close()
             raise
         trial = self._record_turn(question, started_at, measured)
-        answer = measured.payload.outputs[0].answer
+        output = measured.payload.outputs[0]
         self._history.append(Message(role="user", content=question))
-        self._history.append(Message(role="assistant", content=answer))
+        self._history.append(Message(role="assistant", content=output.answer, thought=output.thought or None))
         this_turn_alone = Stored(self.recorder.writer.record, (trial,))
         return build_rows(this_turn_alone)[0]
 
