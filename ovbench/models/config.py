@@ -22,7 +22,11 @@ USE_A_DECODER = (
 )
 POOLING = "1_Pooling/config.json"
 EXPORTED_POOLING = "pooling_config.json"
-"""The name of our copy of POOLING, since an export has no subfolders."""
+"""The name of our copy of POOLING, which an export keeps beside its other files."""
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+"""The chat template that some models have for prompts with tools."""
+IN_SUBFOLDERS = (POOLING, TOOL_TEMPLATE)
+"""The only files in a model's subfolders that are read."""
 MODULES = "modules.json"
 PROMPTS = "config_sentence_transformers.json"
 TRANSFORMER_SETTINGS = tuple(

@@ -14,11 +14,12 @@ from pathlib import Path
 from ovbench.host.files import SCRATCH_PREFIX, HeldError, remove_abandoned_scratch, rename, scratch_folder
 from ovbench.host.paths import expand_home
 from ovbench.models.cache import request_id
+from ovbench.models.config import TOOL_TEMPLATE
 from ovbench.models.disk import Need, is_disk_full, nearest_existing, require_space
 from ovbench.models.inspect import inspect_ir
 from ovbench.models.recipe import read_manifest
 from ovbench.models.resolve import check_request, materialize
-from ovbench.models.source import GRAPHS, Source, graph_in, ir_files, part_names
+from ovbench.models.source import GRAPHS, Source, copy_file, graph_in, ir_files, part_names
 from ovbench.schema.errors import BrokenModelError, InputError
 from ovbench.schema.model import LocalModel, Recipe
 from ovbench.schema.progress import Progress
@@ -114,6 +115,7 @@ def staged_copy(model: Path, out: Path) -> Iterator[Path]:
         files = [model.with_name(name) for name in part_names(model.name)]
     else:
         files = [path for path in model.iterdir() if path.is_file()]
+    has_tool_template = model.is_dir() and (model / TOOL_TEMPLATE).is_file()
     out = out.resolve()
     # An existing folder is filled rather than replaced: it can be a mount point or the working directory.
     out_exists = out.exists()
@@ -128,6 +130,8 @@ def staged_copy(model: Path, out: Path) -> Iterator[Path]:
         for path in files:
             # Copied, not linked: an edit to the copy must not reach the cache or the original.
             shutil.copyfile(path, staged / path.name)
+        if has_tool_template:
+            copy_file(TOOL_TEMPLATE, model, staged)
         yield staged
         # Minutes may have passed since `out` was checked, and a rename would replace files that came since.
         if not is_free(out):

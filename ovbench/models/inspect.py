@@ -24,6 +24,7 @@ _OPTIONAL_FILES = (
     *SETTINGS_FILES,
     "chat_template.jinja",
     "chat_template.json",
+    configs.TOOL_TEMPLATE,
     configs.POOLING,
     configs.EXPORTED_POOLING,
     configs.PROMPTS,

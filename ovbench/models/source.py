@@ -7,6 +7,7 @@ Hugging Face model that has yet to be exported to IR. `typed` is the MODEL argum
 
 import os
 import re
+import shutil
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -214,10 +215,16 @@ def ir_files(names: Collection[str]) -> list[str]:
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
-    """Return the sizes of a folder's files by name. Of its subfolders, only the pooling config counts."""
+    """Return the sizes of a folder's files by name. Of its subfolders, only those that are read count."""
     names = [path.name for path in folder.iterdir()]
-    names.append(configs.POOLING)
+    names += configs.IN_SUBFOLDERS
     return {name: (folder / name).stat().st_size for name in names if (folder / name).is_file()}
+
+
+def copy_file(name: str, source: Path, target: Path) -> None:
+    """Copy one of the files that `file_sizes` names, which may lie in a subfolder, to another folder."""
+    (target / name).parent.mkdir(exist_ok=True)
+    shutil.copyfile(source / name, target / name)
 
 
 def holds_ir(names: Collection[str]) -> bool:
@@ -250,14 +257,14 @@ def needed_files(sizes: dict[str, int], *, trust_remote_code: bool) -> dict[str,
         large_files = weight_files(sizes)
         if trust_remote_code:
             suffixes += (".py",)
-    outside_subfolders = [name for name in sizes if "/" not in name or name == configs.POOLING]
-    small_files = [name for name in outside_subfolders if name.endswith(suffixes)]
+    within_reach = [name for name in sizes if "/" not in name or name in configs.IN_SUBFOLDERS]
+    small_files = [name for name in within_reach if name.endswith(suffixes)]
     return {name: sizes[name] for name in sorted(small_files) + sorted(large_files)}
 
 
 def is_ever_read(name: str) -> bool:
     """Tell whether exporting or loading a model may read this file. Neither reads data_config.json, say."""
-    if not name.endswith(SMALL_FILES) or name in configs.EMBEDDER_FILES:
+    if not name.endswith(SMALL_FILES) or name in (*configs.EMBEDDER_FILES, configs.TOOL_TEMPLATE):
         return True
     return bool(_READ_BY_LIBRARIES.fullmatch(name))
 

@@ -5,7 +5,6 @@ model. `tell` sends an event to the parent process.
 """
 
 import re
-import shutil
 from collections.abc import Callable, Iterator, Sequence, Sized
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from ovbench.models.exporter.presets import Protection, apply_preset, protection
 from ovbench.models.graph_inputs import GraphInputs
 from ovbench.models.ir import read_ir
 from ovbench.models.recipe import PER_CHANNEL, PRESET, stored_as
-from ovbench.models.source import graph_in
+from ovbench.models.source import copy_file, file_sizes, graph_in
 from ovbench.schema.model import LANGUAGE_KINDS, Recipe
 
 _NNCF_OPTIONS_BY_COMPRESSION = {
@@ -57,9 +56,9 @@ def compress(job: Job, converted: Path, task: str, tell: Callable[[Event], None]
         if xml not in recipe_graphs:
             model = nncf.compress_weights(ov.Core().read_model(xml), mode=nncf.CompressWeightsMode.INT8_SYM)
             _save(model, job.output / xml.name)
-    for path in converted.iterdir():
-        if path.is_file() and not (job.output / path.name).exists():
-            shutil.copyfile(path, job.output / path.name)
+    for name in file_sizes(converted):
+        if not (job.output / name).exists():
+            copy_file(name, converted, job.output)
 
     if protected.uncompressed:
         tell(_protection_note(protected.uncompressed, "uncompressed"))

@@ -1,7 +1,6 @@
 """A checkpoint of seeded random weights for a config. Only one shard of it is in memory at a time."""
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import transformers
 from safetensors.torch import save_file
 
 from ovbench.models import config as configs
-from ovbench.models.source import SMALL_FILES
+from ovbench.models.source import SMALL_FILES, copy_file, file_sizes
 
 _SHARD_BYTES = 1 << 27
 # transformers initializes weights with this for training. With much more, activations would overflow 16 bits,
@@ -24,9 +23,9 @@ def write_checkpoint(source: Path, folder: Path, *, vision: bool, trust_remote_c
     Weights that lie in `source` are not read. `vision` asks for a vision-language model.
     """
     folder.mkdir()
-    for path in source.iterdir():
-        if path.is_file() and path.name.endswith((*SMALL_FILES, ".py")):
-            shutil.copyfile(path, folder / path.name)
+    for name in file_sizes(source):
+        if name.endswith((*SMALL_FILES, ".py")):
+            copy_file(name, source, folder)
     settings = configs.read_json_object(folder / "config.json")
     settings.pop("quantization_config", None)
     (folder / "config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
