@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ovbench.inputs.json_records import json_records
-from ovbench.inputs.messages import refuse_tools
 from ovbench.inputs.questions import (
     Choices,
     take_choices,
@@ -30,6 +29,7 @@ from ovbench.inputs.records import (
 )
 from ovbench.inputs.table_records import TABLE_SUFFIXES, NoColumnError, line_records, sheet_records
 from ovbench.inputs.text import ZIP_START, as_text, format_suffix, read_bytes, without_fence
+from ovbench.inputs.tools import TOOL_FIELDS
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_FILE_BYTES
 from ovbench.schema.text import listed
@@ -89,7 +89,11 @@ def _records(path: Path, encoding: str | None) -> Iterator[Record]:
 
 
 def _take_item(fields: Fields, place: str) -> Item:
-    refuse_tools(fields)
+    for name in TOOL_FIELDS:
+        if not is_empty(fields.get(name)):
+            raise InputError(
+                f'the record has "{name}", but choices are scored without tools.', "Remove them."
+            )
     # The choices after a "context" continue its text, so they stay as they are written.
     is_question = fields.get("context") is None
     context = _take_context(fields)

@@ -9,11 +9,13 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from ovbench.inputs import mlperf
 from ovbench.inputs.error_values import ERROR_VALUE
 from ovbench.inputs.messages import is_message_list
 from ovbench.inputs.records import Fields, Record, field_name, filled_names, note_unused, shown
 from ovbench.inputs.shapes import ID_FIELDS, TEXT_FIELDS, may_be_used
 from ovbench.inputs.text import format_suffix, line_at
+from ovbench.inputs.tools import CALL_FIELDS, TOOL_FIELDS
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import (
     MAX_NESTING,
@@ -27,16 +29,18 @@ JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 # What may stand between two records: blank space, a comma, a comment. In a file that was made in a
 # spreadsheet, a line such as #REF! is a lost record and no comment.
 _GAP = re.compile(rf"(?:[\s,]++|(?!{ERROR_VALUE}[ ,]*+$)(?:#|//).*+)*+", re.MULTILINE)
-_SCHEMA_FIELDS = ("response_format", "schema")
+# The names inside these are the user's own, and reach the model.
+_VERBATIM_FIELDS = ("response_format", "schema", *TOOL_FIELDS, *CALL_FIELDS, "function", "arguments")
 # It gives an object as a tuple of (name, value) pairs, in which a repeated name can still be seen.
 _DECODER = json.JSONDecoder(object_pairs_hook=tuple)
 
 
-def json_records(text: str, path: Path) -> Iterator[Record]:
+def json_records(text: str, path: Path, encoding: str | None = None) -> Iterator[Record]:
     """Yield the records of a JSON text.
 
     If the text is a single value, they are the items of its "prompts", of SQuAD's "data", or of the array
     that it is, unless that array is one conversation. Otherwise each value is a record, as in JSON Lines.
+    `encoding` is for any files that the text names.
     """
     if has_too_many_values(text):
         raise InputError(f"{path} {TOO_MANY_VALUES}.", "Split it, or remove the fields that are not read.")
@@ -49,11 +53,11 @@ def json_records(text: str, path: Path) -> Iterator[Record]:
     if is_only_value and isinstance(first_value, dict):
         prompts = first_value.get("prompts")
         if isinstance(prompts, list):
-            yield from _wrapped_records(first_value, "prompts", prompts, path)
+            yield from _wrapped_records(first_value, "prompts", prompts, path, encoding)
             return
         articles = first_value.get("data")
         if isinstance(articles, list) and _is_squad(articles):
-            yield from _wrapped_records(first_value, "data", articles, path)
+            yield from _wrapped_records(first_value, "data", articles, path, encoding)
             return
 
     if (
@@ -120,18 +124,19 @@ def _is_squad(items: list[object]) -> bool:
     return bool(items) and all(isinstance(item, dict) and "paragraphs" in item for item in items)
 
 
-def _wrapped_records(wrapper: Fields, key: str, items: list[object], path: Path) -> Iterator[Record]:
+def _wrapped_records(
+    wrapper: Fields, key: str, items: list[object], path: Path, encoding: str | None
+) -> Iterator[Record]:
     """Yield the items that a file's only object lists under `key`.
 
     A setting beside the list, such as a system prompt or a length, applies to each item.
     """
     other_fields = {name: wrapper[name] for name in filled_names(wrapper) if name != key}
-    if other_fields.get("prompt_files"):
-        raise InputError(
-            f'{path}: with "prompt_files", its prompts are the names of files, as in an agent\'s scenario.',
-            "Put their text into the records.",
-        )
-    shared_fields = _take_mlperf_settings(other_fields, items)
+    if other_fields.pop("prompt_files", False):
+        items = mlperf.with_texts_of_files(items, path, encoding)
+    if mlperf.is_scenario(items):
+        items = [mlperf.scenario_record(items, path)]
+    shared_fields = mlperf.take_settings(other_fields, items)
     for name in list(other_fields):
         if may_be_used(name) and name not in (*ID_FIELDS, *TEXT_FIELDS):
             shared_fields[name] = other_fields.pop(name)
@@ -139,25 +144,6 @@ def _wrapped_records(wrapper: Fields, key: str, items: list[object], path: Path)
     for number, item in enumerate(items, 1):
         fields = item if isinstance(item, dict) else {"prompt": item}
         yield Record(f"item {number}", shared_fields | fields)
-
-
-def _take_mlperf_settings(fields: Fields, items: list[object]) -> Fields:
-    """Take MLPerf Client's settings out of the fields, and return what they mean for each prompt.
-
-    The rest of "model_config" stays in `fields` under dotted names, so that it is reported as unused. For a
-    file in any other form, nothing is taken.
-    """
-    match fields:
-        case {"model_config": {"search": {"max_length": int(length), **search}, **config}}:
-            del fields["model_config"]
-            fields |= {f"model_config.{name}": value for name, value in config.items()}
-            fields |= {f"model_config.search.{name}": value for name, value in search.items()}
-            # Before MLPerf Client 2, each prompt was a string with one model's chat template in it.
-            wants_template = fields.pop("apply_chat_template", False)
-            if not wants_template and all(isinstance(item, str) for item in items):
-                return {"max_new_tokens": length, "raw": True}
-            return {"max_new_tokens": length}
-    return {}
 
 
 def _is_conversation(items: list[object], text: str, start: int, end: int, path: Path) -> bool:
@@ -258,7 +244,7 @@ def _syntax_error(error: json.JSONDecodeError, start: int, path: Path) -> InputE
 def _with_field_names(value: object, depth: int = 0, keep_names: bool = False) -> object:
     """Turn the decoder's tuples of pairs into dicts, with each name in its usual form.
 
-    The names inside a JSON schema are the user's own, and are kept as written. A name that comes twice is
+    The names inside a JSON schema, a tool or a call are kept as written. A name that comes twice is
     refused where its value could matter.
     """
     if not isinstance(value, (list, tuple)):
@@ -273,6 +259,6 @@ def _with_field_names(value: object, depth: int = 0, keep_names: bool = False) -
         name = written_name if keep_names else field_name(written_name)
         if name in fields and (keep_names or name == "answer" or may_be_used(name)):
             raise InputError(f"one object has {shown(name)} twice.", "Keep one, or make two records.")
-        is_in_schema = keep_names or name in _SCHEMA_FIELDS
-        fields[name] = _with_field_names(item, depth + 1, keep_names=is_in_schema)
+        is_verbatim = keep_names or name in _VERBATIM_FIELDS
+        fields[name] = _with_field_names(item, depth + 1, keep_names=is_verbatim)
     return fields

@@ -6,7 +6,10 @@ import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 
+from ovbench.inputs.messages import read_messages
+from ovbench.inputs.records import note_unused
 from ovbench.inputs.text import read_user_text
+from ovbench.inputs.tools import take_tools
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_NESTING, MAX_PLAN_BYTES, TOO_DEEP, is_too_deep, levels_of
 from ovbench.schema.options import OPTIONS, Option
@@ -40,10 +43,34 @@ def read_plan(path: Path, overrides: Mapping[str, object] | None = None) -> Plan
     _refuse_options_under_a_table(path, table)
 
     try:
+        if "prompt" in values:
+            values["prompt"] = _with_messages_read(values["prompt"], path)
         plan = parse_plan({**values, **overrides}, name=lambda key: f'"{key}"')
     except InputError as error:
         raise InputError(f"{path}: {error.cause}", error.fix) from None
     return with_paths_in_rules(plan, _PATHS_IN_RULES, lambda typed: _beside_the_plan(typed, path.parent))
+
+
+def _with_messages_read(prompt: object, path: Path) -> object:
+    """Read the "messages" and the tools of a prompt's table, or of each in a list, as a prompt file's are."""
+    if isinstance(prompt, list):
+        return [_with_messages_read(item, path) for item in prompt]
+    if not isinstance(prompt, dict):
+        return prompt
+    fields = dict(prompt)
+    tools = take_tools(fields)
+    if "messages" in fields:
+        if not fields.keys().isdisjoint(("turns", "history", "recorded")):
+            raise InputError('a prompt has "messages" beside "turns" or "history".', "Keep one form.")
+        replay = fields.pop("replay") if isinstance(fields.get("replay"), bool) else None
+        conversation = read_messages(fields.pop("messages"), replay=replay, has_tools=bool(tools))
+        note_unused(path, conversation.unused)
+        fields |= {
+            "turns": conversation.turns,
+            "history": conversation.history,
+            "recorded": conversation.recorded,
+        }
+    return fields | {"tools": tools}
 
 
 def _parse_toml(text: str, path: Path) -> dict[str, object]:

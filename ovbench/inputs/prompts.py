@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ovbench.host.paths import expand_home
+from ovbench.inputs.bfcl import as_plain_record, is_bfcl_record
 from ovbench.inputs.messages import UnusableConversationError
 from ovbench.inputs.pictures import describe_picture
 from ovbench.inputs.records import Record, checked_text, field_name, note_unused
@@ -123,7 +124,10 @@ def _read_entries(records: Iterable[Record], path: Path, field: str | None) -> I
         try:
             for fields in plain_records(value, field):
                 position += 1
-                reading = read_prompt(fields, f"p{position}", field)
+                if field is None and is_bfcl_record(fields):
+                    reading = read_prompt(as_plain_record(fields, path.parent), f"p{position}", field=None)
+                else:
+                    reading = read_prompt(fields, f"p{position}", field)
                 yield _Entry(position, place, reading)
         except UnusableConversationError as error:
             unusable_count += 1
@@ -153,7 +157,7 @@ def _take_all(entries: Iterable[_Entry], path: Path) -> list[_Entry]:
     taken = []
     characters = 0
     for entry in islice(entries, MAX_RECORDS + 1):
-        characters += sum(map(len, entry.reading.prompt.turns))
+        characters += entry.reading.prompt.characters
         if characters > MAX_WORKLOAD_CHARS:
             raise InputError(
                 f"the prompts of {path} hold more than {MAX_WORKLOAD_CHARS:,} characters together.",
@@ -255,7 +259,7 @@ def _file_records(path: Path, encoding: str | None, field: str | None, is_sample
     if _JSON_START.match(text):
         from ovbench.inputs.json_records import json_records
 
-        yield from json_records(text, path)
+        yield from json_records(text, path, encoding)
     else:
         from ovbench.inputs.table_records import line_records
 

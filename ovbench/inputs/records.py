@@ -109,4 +109,4 @@ def checked_text(value: object, subject: str) -> str:
 
 def shown(value: object) -> str:
     """Return the start of a value as JSON spells it, for use in a message."""
-    return excerpt(json.dumps(value, ensure_ascii=False))
+    return excerpt(json.dumps(value, ensure_ascii=False, default=str))

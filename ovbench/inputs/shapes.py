@@ -9,13 +9,11 @@ import re
 from typing import NamedTuple
 
 from ovbench.inputs.messages import (
-    TOOL_FIELDS,
     TURN_FIELDS,
     Conversation,
     is_message_list,
     read_messages,
     read_users_side,
-    refuse_tools,
     take_history,
 )
 from ovbench.inputs.nested_records import unwrapped
@@ -37,6 +35,7 @@ from ovbench.inputs.records import (
     is_phrase_of,
     shown,
 )
+from ovbench.inputs.tools import CALL_FIELDS, TOOL_FIELDS, take_tools
 from ovbench.schema.case import Message, Prompt
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_ID_CHARS, MAX_TOKENS, MAX_TURNS
@@ -82,6 +81,8 @@ _USED_FIELDS = {
     *PASSAGE_FIELDS,
     *CHOICES_FIELDS,
     *TOOL_FIELDS,
+    *CALL_FIELDS,
+    "replay",
     "system",
     "history",
     "response_format",
@@ -125,7 +126,6 @@ def read_prompt(record: Fields, default_id: str, field: str | None) -> Reading:
     With `field`, that field's text is sent without a passage, an input or choices.
     """
     fields = with_plain_question(record)
-    refuse_tools(fields)
     conversation = _take_named_text(fields, field) if field else _take_text(fields)
     system = fields.pop("system", None)
     if system not in (None, ""):
@@ -135,9 +135,11 @@ def read_prompt(record: Fields, default_id: str, field: str | None) -> Reading:
         id=_take_id(fields) or default_id,
         turns=tuple(conversation.turns),
         history=tuple(conversation.history),
+        recorded=conversation.recorded,
+        tools=take_tools(fields),
         json_schema=_json_schema(fields.pop("response_format", None)),
         max_new_tokens=_take_length(fields),
-        raw=_take_raw(fields),
+        raw=bool(_take_switch(fields, "raw")),
     )
     pictures = _take_pictures(fields)
     unused = filled_names(fields) + conversation.unused
@@ -153,17 +155,17 @@ def _take_named_text(fields: Fields, field: str) -> Conversation:
         )
     _refuse_answer(fields, field)
     shape = "conversations" if field == "conversations" else "prompt"
-    return _conversation(fields.pop(field), shape)
+    return _take_conversation(fields, field, shape)
 
 
 def _take_text(fields: Fields) -> Conversation:
     """Take the text or the conversation from whichever of the usual fields holds it."""
     name = _text_field(fields)
     if name in ("turns", "messages", "conversations"):
-        return _conversation(fields.pop(name), name)
+        return _take_conversation(fields, name, shape=name)
     if name == "prompt":
         if isinstance(fields[name], list):
-            return _conversation(fields.pop(name), name)
+            return _take_conversation(fields, name, shape=name)
         text = checked_text(fields.pop(name), "the prompt")
     else:
         _refuse_answer(fields, name)
@@ -220,14 +222,16 @@ def _is_mlperf_record(fields: Fields) -> bool:
     return all(bare_name(name) in _LENGTH_FIELDS for name in others)
 
 
-def _conversation(body: object, shape: str) -> Conversation:
-    """Read a text, a list of turns or a list of messages. `shape` is the name of the field to read it as."""
+def _take_conversation(fields: Fields, name: str, shape: str) -> Conversation:
+    """Take a text, a list of turns or a list of messages. `shape` is the name of the field to read it as."""
+    body = fields.pop(name)
     if isinstance(body, list) and len(body) > MAX_TURNS:
         raise InputError(f"the prompt has more than {MAX_TURNS:,} turns or messages.", "Shorten it.")
     if shape == "conversations":
         return read_users_side(body)
     if shape == "messages" or is_message_list(body):
-        return read_messages(body)
+        has_tools = not all(is_empty(fields.get(tool_field)) for tool_field in TOOL_FIELDS)
+        return read_messages(body, replay=_take_switch(fields, "replay"), has_tools=has_tools)
     if isinstance(body, list) and body:
         turns = [_turn_text(turn, number) for number, turn in enumerate(body, 1)]
     else:
@@ -331,11 +335,11 @@ def _token_count(value: object, name: str) -> int:
     )
 
 
-def _take_raw(fields: Fields) -> bool:
-    """Take "raw", which asks for no chat template. A value other than true or false stays, and is unused."""
-    if not isinstance(fields.get("raw"), bool):
-        return False
-    return bool(fields.pop("raw"))
+def _take_switch(fields: Fields, name: str) -> bool | None:
+    """Take a field that is true or false. Any other value stays, is unused, and gives None."""
+    if not isinstance(fields.get(name), bool):
+        return None
+    return bool(fields.pop(name))
 
 
 def _take_pictures(fields: Fields) -> list[str]:

@@ -32,6 +32,8 @@ class TurnInput(Frozen):
     """The text of a prompt made for --input-tokens, with the template. A long text has its middle cut out."""
     messages: tuple[Message, ...] | None = None
     """The messages that a server's chat endpoint gets in place of the ids."""
+    tools: str | None = None
+    """The tools that it gets with them, as JSON text."""
     text: str | None = None
     """The text that VLMPipeline or a completions endpoint gets in place of ids. Either may add a BOS."""
     as_written: "TurnInput | None" = None

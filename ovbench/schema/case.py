@@ -4,11 +4,13 @@ A case is a model with a device and settings, which needs a worker process of it
 asked of a loaded case: a prompt, a length and a mode.
 """
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ovbench.schema.base import Frozen, content_id
+from ovbench.schema.functions import Functions
 from ovbench.schema.input_limits import MAX_TOKENS
 from ovbench.schema.model import ModelInfo, Pooling
 from ovbench.schema.scheduler import Scheduler
@@ -16,6 +18,7 @@ from ovbench.schema.scheduler import Scheduler
 Mode = Literal["fixed", "eos"]
 """In fixed mode, exactly `max_new_tokens` are generated. In eos mode, an end token stops the answer."""
 LoraMode = Literal["auto", "fuse", "static", "static_rank", "dynamic"]
+Role = Literal["system", "user", "assistant", "tool"]
 Scalar = bool | int | float | str
 DEFAULT_NEW_TOKENS = 128
 THINKING_SWITCHES = ("enable_thinking", "thinking")
@@ -32,10 +35,32 @@ _NOT_IN_WORKLOAD_ID: dict[str, Any] = {
 
 
 class Message(Frozen):
-    role: Literal["system", "user", "assistant"]
+    role: Role
     content: str
     thought: str | None = None
     """What the assistant thought before it said this. A chat template decides whether that is sent again."""
+    tool_calls: Functions | None = None
+    """The calls that the assistant made."""
+    has_null_content: bool = False
+    """Whether the empty content beside those calls was written as null. Some templates tell the two apart."""
+    tool_call_id: str | None = None
+    """For a tool's result, the id of the call that it answers."""
+    name: str | None = None
+    """For a tool's result, the name of the tool."""
+
+    @property
+    def characters(self) -> int:
+        return len(self.content) + len(self.thought or "") + len(self.tool_calls or "")
+
+
+def turn_positions(messages: Sequence[Message]) -> list[int]:
+    """Find the turns of a recorded conversation: the messages that the assistant answered, and the last."""
+    positions = []
+    for position, message in enumerate(messages):
+        is_last = position == len(messages) - 1
+        if message.role in ("user", "tool") and (is_last or messages[position + 1].role == "assistant"):
+            positions.append(position)
+    return positions
 
 
 class Media(Frozen):
@@ -46,12 +71,19 @@ class Media(Frozen):
 
 
 class Prompt(Frozen):
-    """One question, or a conversation in which the model answers each of the user's turns."""
+    """One question, or a conversation in which the model answers each turn."""
 
     id: str = Field(min_length=1)
     turns: tuple[str, ...] = Field(min_length=1)
     history: tuple[Message, ...] = ()
     """The messages that stand before the first turn, such as a system prompt or examples."""
+    recorded: tuple[Message, ...] = ()
+    """The messages from the first turn on, where `turns`, which has only texts, cannot say them all.
+
+    A turn can then be a tool's result, and the answers between the turns are sent in place of the model's.
+    """
+    tools: Functions | None = None
+    """The tools that the model may call. In a Workload this is unset, and its Formatting has them."""
     images: tuple[Media, ...] = ()
     """The pictures, which stand before the text of the first turn."""
     json_schema: str | None = None
@@ -60,6 +92,33 @@ class Prompt(Frozen):
     """The length that the prompt asks for. In a Workload this is unset, and the Workload has the length."""
     raw: bool = False
     """Whether it asks for no chat template. In a Workload this is unset too, and its Formatting says so."""
+
+    @model_validator(mode="after")
+    def _require_recorded_turns(self) -> Self:
+        texts = tuple(self.recorded[position].content for position in turn_positions(self.recorded))
+        # A load test keeps only the first turn.
+        if self.recorded and texts[: len(self.turns)] != self.turns:
+            raise ValueError("should have the texts of its recorded turns as its turns")
+        return self
+
+    @property
+    def characters(self) -> int:
+        """The length of all its text."""
+        messages = (*self.history, *self.recorded)
+        characters = len(self.tools or "") + sum(message.characters for message in messages)
+        if self.recorded:
+            return characters
+        return characters + sum(len(turn) for turn in self.turns)
+
+    def messages_after(self, answers: Sequence[Message]) -> list[Message]:
+        """Return the messages from the first turn up to the one that follows the model's `answers`."""
+        if self.recorded:
+            position = turn_positions(self.recorded)[len(answers)]
+            return list(self.recorded[: position + 1])
+        messages = [Message(role="user", content=self.turns[0])]
+        for answer, question in zip(answers, self.turns[1:], strict=False):
+            messages += [answer, Message(role="user", content=question)]
+        return messages
 
 
 class Speculation(Frozen):
@@ -139,6 +198,8 @@ class Formatting(Frozen):
     """Jinja source that stands in for the model's own."""
     variables: dict[str, Scalar] = {}
     """Variables for the template. --thinking adds the template's own switch to these."""
+    tools: Functions | None = None
+    """The prompt's tools, which the template writes into the text."""
 
 
 class Sampling(Frozen):
@@ -210,3 +271,8 @@ class Workload(Frozen):
     @property
     def is_conversation(self) -> bool:
         return self.interactive or len(self.prompt.turns) > 1
+
+    @property
+    def is_replay(self) -> bool:
+        """Whether it is a conversation whose turns follow recorded answers, and not the model's own."""
+        return self.is_conversation and bool(self.prompt.recorded)

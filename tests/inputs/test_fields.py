@@ -1,4 +1,4 @@
-"""A field is sent, or one note names it. Tools are refused by their name."""
+"""A field is sent, or one note names it."""
 
 import pytest
 
@@ -9,7 +9,6 @@ from tests.inputs.files import prompts_and_notes, saved
 
 BRIEF = (Message(role="system", content="Be brief."),)
 ASKED = {"role": "user", "content": "Why?"}
-TOOL = {"type": "function", "function": {"name": "tide"}}
 
 
 def as_record_and_column(name, value):
@@ -57,23 +56,6 @@ def test_a_system_prompt_and_a_length_beside_the_list_are_for_each_prompt(tmp_pa
         Prompt(id="p2", turns=("b",), history=BRIEF, max_new_tokens=9),
     )
     assert notes == ['one field is not used: "id".']
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        ({"messages": [ASKED], "tools": [TOOL]}, 'the record has "tools"'),
-        ({"prompts": ["a"], "tools": [TOOL]}, 'the record has "tools"'),
-        ({"body": {"messages": [ASKED], "functions": [TOOL]}}, 'the record has "functions"'),
-        ([ASKED, {"role": "assistant", "content": None, "tool_calls": [TOOL]}], 'message 2 has "tool_calls"'),
-        ([ASKED, {"role": "tool", "content": "14:05"}], 'message 2 has the role "tool"'),
-        ({"body": {"input": [ASKED, {"type": "function_call"}]}}, 'message 2 has a "function_call"'),
-        ([{"role": "user", "content": [{"type": "tool_result"}]}], 'message 1 has a "tool_result"'),
-    ],
-)
-def test_tools_are_refused_by_their_name(tmp_path, content, cause):
-    with pytest.raises(InputError, match=f"{cause}, and tools are not supported"):
-        load_prompts(str(saved(tmp_path, content)))
 
 
 @pytest.mark.parametrize(

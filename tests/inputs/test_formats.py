@@ -153,7 +153,7 @@ def test_a_cell_may_pass_the_csv_modules_default_limit(load):
             f'[{USER}, {{"role": "assistant", "content": "a"}}]',
             "last message is from the assistant",
         ),
-        ("f.jsonl", f'[{{"role": "tool", "content": "a"}}, {USER}]', 'message 1 has the role "tool"'),
+        ("f.jsonl", f'[{{"role": "tool", "content": "a"}}, {USER}]', "result comes before any message"),
         ("f.jsonl", '[{"role": "user", "content": [{"type": "image_url"}]}]', "a part that is not text"),
         ("f.jsonl", '{"id": "p2", "prompt": "a"}\n"b"', 'line 2: the id "p2" is already used by line 1'),
         ("f.csv", 'id,prompt\na,"x\ny"\na,z', 'line 4: the id "a" is already used by line 2'),

@@ -137,7 +137,7 @@ def test_so_does_a_table(load, text):
         ("query,kind\nWhy?,text\nHow?,code", "with --prompt-field"),
         ("Why?,text\nHow?,code", "with --prompt-field"),
         ([talk(), talk("gpt:So.")], "no conversation that can be used. See line 1, item 1"),
-        ({"prompt_files": True, "prompts": ["a.md"]}, "the names of files"),
+        ({"prompt_files": True, "prompts": ["a.md"]}, "item 1: .*a.md"),
         ({"prompt": "Why?", "response_format": {"type": "json"}}, '"response_format" cannot be'),
         ({"prompt": "Why?", "response_format": {"type": "json_schema"}}, '"response_format" cannot be'),
         ({"prompt": "Why?", "response_format": {"type": "json_object", "schema": {}}}, "cannot be"),
@@ -211,7 +211,7 @@ def test_a_named_field(load):
         ({"prompt": "Why?"}, r'no "problem" among the fields \["prompt"\]'),
         ("Why?\nHow?", 'no "problem" column'),
         ("problem,problem\na,b", "two columns"),
-        ({"problem": "Why?", "tools": [{"type": "function"}]}, 'has "tools"'),
+        ({"problem": "Why?", "tools": [{"type": "function"}]}, '"tools" holds something that is no function'),
     ],
 )
 def test_a_named_field_that_cannot_be_used(load, content, cause):
