@@ -11,12 +11,16 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from ovbench.pipelines.text.tools import message_fields
 from ovbench.schema.case import Message
 from ovbench.schema.errors import InputError, short_message
+from ovbench.schema.functions import entries_of
 
 TODAY = datetime(2026, 1, 1)
 """The date for a template that asks for one. The real date would give each day's runs other tokens."""
 _PROBE = "Is this text kept?"
+# Templates differ in the name under which they look for an earlier answer's thought.
+_THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 def render(
@@ -24,6 +28,7 @@ def render(
     messages: Sequence[Message],
     variables: Mapping[str, object],
     *,
+    tools: str | None = None,
     reply: bool = True,
     now: datetime = TODAY,
 ) -> str:
@@ -32,10 +37,14 @@ def render(
     `variables` has the tokenizer's named tokens, such as bos_token, and the user's own. With `reply`, the
     text ends in the generation prompt, where the model's answer starts.
     """
-    context = {"tools": None, "documents": None, "strftime_now": now.strftime, **variables}
+    context = {
+        "tools": entries_of(tools) or None,
+        "documents": None,
+        "strftime_now": now.strftime,
+        **variables,
+    }
     try:
-        turns = [_as_turn(message, in_parts=_wants_parts(source)) for message in messages]
-        text = _compiled(source).render(context, messages=turns, add_generation_prompt=reply)
+        text = _render_any_form(source, messages, {**context, "add_generation_prompt": reply})
         # An escape can spell half of a character, which no tokenizer takes.
         return text.encode().decode()
     except Exception as error:  # A template can raise anything.
@@ -45,9 +54,35 @@ def render(
         raise InputError(f"the chat template failed: {short_message(error)}", fix) from None
 
 
-def _as_turn(message: Message, *, in_parts: bool) -> dict[str, object]:
-    content = [{"type": "text", "text": message.content}] if in_parts else message.content
-    return {"role": message.role, "content": content}
+def _render_any_form(source: str, messages: Sequence[Message], context: Mapping[str, object]) -> str:
+    """Render the messages in the form that transformers asks for, or else in one that the template takes.
+
+    Some templates fail on the null content beside a call, and some on arguments that are not text.
+    """
+    template = _compiled(source)
+    in_parts = _wants_parts(source)
+    forms = [(messages, False)]
+    if any(message.tool_calls for message in messages):
+        without_null = [message.model_copy(update={"has_null_content": False}) for message in messages]
+        forms += [(without_null, False), (messages, True), (without_null, True)]
+    errors = []
+    for form, as_text in forms:
+        turns = [_as_turn(message, in_parts=in_parts, arguments_as_text=as_text) for message in form]
+        try:
+            return template.render(context, messages=turns)
+        except Exception as error:
+            errors.append(error)
+    # The second form is the one that most templates take, so its error is the likeliest to name the cause.
+    raise errors[1] if len(errors) > 1 else errors[0]
+
+
+def _as_turn(message: Message, *, in_parts: bool, arguments_as_text: bool = False) -> dict[str, object]:
+    turn = message_fields(message, arguments_as_text=arguments_as_text)
+    if in_parts:
+        turn["content"] = [{"type": "text", "text": message.content}]
+    if message.thought:
+        turn |= dict.fromkeys(_THOUGHT_FIELDS, message.thought)
+    return turn
 
 
 @functools.lru_cache(maxsize=16)

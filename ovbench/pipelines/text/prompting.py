@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ovbench.devices import kind_of
+from ovbench.pipelines.text.tools import refuse_dropped_tools, refuse_tools_without_template
 from ovbench.schema.backend import TurnInput
 from ovbench.schema.case import Case, Formatting, Message, Workload
 from ovbench.schema.errors import InputError, TooLongError
@@ -67,6 +68,7 @@ class Prompting(ABC):
                 "Use a chat model, or send the prompt without a template.",
             )
         self._check_system_prompt(formatting, messages)
+        self._check_tools(formatting, messages)
         tokenize_ms = None
         if workload.input_tokens:
             ids = self._ids_of_length(workload.input_tokens, formatting, messages)
@@ -155,6 +157,13 @@ class Prompting(ABC):
                 "Put that text into the prompt instead.",
             )
 
+    def _check_tools(self, formatting: Formatting, messages: Sequence[Message]) -> None:
+        """Raise InputError if a tool, a call or a result would not reach the model."""
+        if self.has_template(formatting):
+            refuse_dropped_tools(self.render, formatting, messages)
+        else:
+            refuse_tools_without_template(formatting, messages)
+
     def _ids_of_length(self, count: int, formatting: Formatting, messages: Sequence[Message]) -> list[int]:
         """Make a prompt of exactly `count` tokens, in which the template's tokens stay whole.
 
@@ -240,7 +249,7 @@ def refuse_huge_prompt(
     if will_be_cut:
         return
     head_length = _AMPLE_CHARACTERS_A_TOKEN * context_length
-    characters = sum(len(message.content) for message in messages)
+    characters = len(workload.formatting.tools or "") + sum(message.characters for message in messages)
     if characters <= max(head_length, _HUGE_CHARACTERS):
         return
     text = prompter.render(workload.formatting, messages)

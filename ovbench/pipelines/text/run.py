@@ -27,7 +27,7 @@ from ovbench.schema.backend import Shape
 from ovbench.schema.case import Case, Message, Workload
 from ovbench.schema.finding import Finding
 from ovbench.schema.model import LocalModel
-from ovbench.schema.trial import Failure, Generation, Phase, Trial
+from ovbench.schema.trial import Failure, Generation, Output, Phase, Trial
 from ovbench.store.writer import timestamp
 from ovbench.worker.calls import Measured
 from ovbench.worker.supervisor import Worker
@@ -37,18 +37,23 @@ WARM_UP_TOKENS = 4
 
 
 def shape_of(worker: Worker, workload: Workload) -> Shape:
-    """Return the most room that a workload takes in the KV cache, which is at its last turn."""
-    messages = opening_messages(workload)
-    for question in workload.prompt.turns:
-        messages.append(Message(role="user", content=question))
-        messages.append(Message(role="assistant", content="."))
-    prepared = worker.backend.prepare(workload, messages[:-1])
+    """Return the most room that a workload takes in the KV cache, which is at its longest turn."""
     earlier_answers = len(workload.prompt.turns) - 1
-    # Twice the limit, since an answer's text can tokenize to more tokens than the model wrote.
-    answer_tokens = 2 * workload.max_new_tokens * earlier_answers
+    stand_ins = [Message(role="assistant", content=".")] * earlier_answers
+
+    def tokens_after(answer_count: int) -> int:
+        messages = messages_after(workload, stand_ins[:answer_count])
+        return len(worker.backend.prepare(workload, messages).token_ids)
+
+    if workload.is_replay:
+        # The last turn need not be the longest, since a template may drop earlier thought.
+        input_tokens = max(map(tokens_after, range(earlier_answers + 1)))
+    else:
+        # Twice the limit, since an answer's text can tokenize to more tokens than the model wrote.
+        input_tokens = tokens_after(earlier_answers) + 2 * workload.max_new_tokens * earlier_answers
     return Shape(
         batch=workload.batch * workload.beams,
-        input_tokens=len(prepared.token_ids) + answer_tokens,
+        input_tokens=input_tokens,
         new_tokens=workload.max_new_tokens,
     )
 
@@ -64,13 +69,13 @@ def run_trial(session: CaseSession, slot: Slot) -> None:
         session.worker()
         _warm_up(session, slot, workload)
         worker = session.worker()
-        messages = opening_messages(workload)
+        answers: list[Message] = []
         if session.description.varies_prompts:
             _ask_as_written(session, slot, workload)
-        for turn, question in enumerate(workload.prompt.turns, start=1):
-            messages.append(Message(role="user", content=question))
+        for turn in range(1, len(workload.prompt.turns) + 1):
+            messages = messages_after(workload, answers)
             with session.stage("generate"):
-                if turn == 1 and not session.prepared.case.prefix_cache:
+                if _starts_cold(session.prepared.case, workload, turn):
                     worker.backend.forget()
                 started_at = timestamp()
                 prepared = session.make_input(workload, messages)
@@ -82,12 +87,23 @@ def run_trial(session: CaseSession, slot: Slot) -> None:
             # A resumed conversation has to run its stored turns again, but only to get past them.
             if not session.stored_kind(slot, turn):
                 _record(session, slot, turn, phase, started_at, measured)
-            messages.append(Message(role="assistant", content=measured.payload.outputs[0].answer))
+            answers.append(answer_message(measured.payload.outputs[0]))
     except TrialFailedError as failed:
         # The failure goes to the first turn that is not stored yet.
         while session.stored_kind(slot, turn):
             turn += 1
         _record(session, slot, turn, "measured", started_at, failed.failure)
+
+
+def _starts_cold(case: Case, workload: Workload, turn: int) -> bool:
+    """Tell whether all that is cached has to be dropped before this turn.
+
+    A replay is there to show what the prefix cache gains. Without that cache, each turn is read whole.
+    With it, a turn may reuse the turns before it, but not its own copy from an earlier repeat.
+    """
+    if workload.is_replay:
+        return turn == 1 or not case.prefix_cache
+    return turn == 1 and not case.prefix_cache
 
 
 def same_trials(session: CaseSession, slot: Slot) -> list[Trial]:
@@ -160,7 +176,17 @@ def as_warm_up(workload: Workload) -> Workload:
 
 def first_question(workload: Workload) -> list[Message]:
     """Return the messages of the workload's first turn, with any system prompt and history."""
-    return [*opening_messages(workload), Message(role="user", content=workload.prompt.turns[0])]
+    return messages_after(workload, answers=())
+
+
+def messages_after(workload: Workload, answers: Sequence[Message]) -> list[Message]:
+    """Return all messages of the turn that follows the model's `answers`. A replay has its own answers."""
+    return [*opening_messages(workload), *workload.prompt.messages_after(answers)]
+
+
+def answer_message(output: Output) -> Message:
+    """Make the message that stands for an output in later turns. The template keeps or drops its thought."""
+    return Message(role="assistant", content=output.answer, thought=output.thought or None)
 
 
 def _warm_up(session: CaseSession, slot: Slot, workload: Workload) -> None:
@@ -207,15 +233,15 @@ def _ask_as_written(session: CaseSession, slot: Slot, workload: Workload) -> Non
     for trial in session.recorder.stored.trials:
         if trial.phase == "as-written" and (trial.case_id, trial.workload_id, trial.turn) == last_turn:
             return
-    messages = opening_messages(workload)
-    for turn, question in enumerate(workload.prompt.turns, start=1):
-        messages.append(Message(role="user", content=question))
+    answers: list[Message] = []
+    for turn in range(1, len(workload.prompt.turns) + 1):
+        messages = messages_after(workload, answers)
         started_at = timestamp()
         with session.stage("warm-up"):
             prepared = session.make_input(workload, messages)
             measured = session.generate(workload, prepared.as_written or prepared)
         _record(session, Slot(slot.workload_id, repeat=1), turn, "as-written", started_at, measured)
-        messages.append(Message(role="assistant", content=measured.payload.outputs[0].answer))
+        answers.append(answer_message(measured.payload.outputs[0]))
 
 
 def _record(

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ovbench.models.config import read_json_object
+from ovbench.models.config import TOOL_TEMPLATE, read_json_object
 from ovbench.pipelines.text.prompting import Prompting, abridged
 from ovbench.schema.backend import TurnInput
 from ovbench.schema.case import Formatting, Message, Workload
@@ -34,15 +34,22 @@ _WORDS_KEPT_AT_START = 10
 class Prompter(Prompting):
     """Renders, encodes and decodes text with a `genai.Tokenizer`."""
 
-    def __init__(self, tokenizer: Any, bos_id: int | None = None, folder: Path | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        bos_id: int | None = None,
+        folder: Path | None = None,
+        tool_template: str | None = None,
+    ) -> None:
         """Wrap a tokenizer. `folder` is the model's, whose files name more special tokens.
 
         `bos_id` is a beginning-of-sequence token to put before a raw text, for a tokenizer that should put
-        it there and does not.
+        it there and does not. `tool_template` is the one named "tool_use", for a model without a folder.
         """
         self.tokenizer = tokenizer
         # GenAI swaps some templates for simpler ones that its engine can run.
         self.template: str = tokenizer.get_original_chat_template() or tokenizer.chat_template
+        self._tool_template = _read_tool_template(folder) if folder else tool_template
         named_tokens = {
             "bos_token": tokenizer.get_bos_token(),
             "eos_token": tokenizer.get_eos_token(),
@@ -75,7 +82,7 @@ class Prompter(Prompting):
     def prepare(self, workload: Workload, messages: Sequence[Message]) -> TurnInput:
         """Make the input of a turn, and note the fixed date that a template was given, if it asks for one."""
         prepared = super().prepare(workload, messages)
-        if prepared.templated and "strftime_now" in (workload.formatting.chat_template or self.template):
+        if prepared.templated and "strftime_now" in self._template_for(workload.formatting):
             from ovbench.pipelines.text.chat_template import TODAY
 
             return prepared.model_copy(update={"template_date": f"{TODAY:%Y-%m-%d}"})
@@ -114,7 +121,15 @@ class Prompter(Prompting):
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=not special_tokens))
 
     def has_template(self, formatting: Formatting) -> bool:
-        return not formatting.raw and bool(formatting.chat_template or self.template)
+        return not formatting.raw and bool(self._template_for(formatting))
+
+    def _template_for(self, formatting: Formatting) -> str:
+        """Choose the template as transformers does, which prefers the one named "tool_use" for tools."""
+        if formatting.chat_template:
+            return formatting.chat_template
+        if formatting.tools and self._tool_template:
+            return self._tool_template
+        return self.template
 
     def render(self, formatting: Formatting, messages: Sequence[Message], *, reply: bool = True) -> str:
         """Apply the chat template, or join the messages' texts if none is in effect."""
@@ -124,8 +139,10 @@ class Prompter(Prompting):
         # it gets its prompts from a worker in ovbench's own environment.
         from ovbench.pipelines.text.chat_template import render
 
-        source = formatting.chat_template or self.template
-        return render(source, messages, {**self.named_tokens, **formatting.variables}, reply=reply)
+        variables = {**self.named_tokens, **formatting.variables}
+        return render(
+            self._template_for(formatting), messages, variables, tools=formatting.tools, reply=reply
+        )
 
 
 class TextPrompter(Prompter):
@@ -191,6 +208,25 @@ class TextPrompter(Prompter):
 def _drop_one_word(text: str) -> str:
     words = text.split(" ")
     return " ".join(words[:_WORDS_KEPT_AT_START] + words[_WORDS_KEPT_AT_START + 1 :])
+
+
+def _read_tool_template(folder: Path) -> str | None:
+    """Read the template named "tool_use", from its own file or from the list that older models have."""
+    with contextlib.suppress(OSError, ValueError):
+        return (folder / TOOL_TEMPLATE).read_text(encoding="utf-8")
+    # A template in a file of its own replaces all those of the list.
+    if (folder / "chat_template.jinja").is_file():
+        return None
+    templates = None
+    with contextlib.suppress(OSError, ValueError):
+        templates = read_json_object(folder / "tokenizer_config.json").get("chat_template")
+    if not isinstance(templates, list):
+        return None
+    for entry in templates:
+        match entry:
+            case {"name": "tool_use", "template": str(source)}:
+                return source
+    return None
 
 
 def _read_named_tokens(folder: Path) -> dict[str, str | None]:

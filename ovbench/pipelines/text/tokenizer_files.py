@@ -42,8 +42,10 @@ def _gguf_prompter(path: Path, _content_hash: str | None) -> Prompter:
     """Build a GGUF file's Prompter. That takes seconds, so it is cached by the file's path and hash."""
     from ovbench.models.gguf.header import read_settings, wanted_bos
 
+    settings = read_settings(path)
+    tool_template = settings.get("tokenizer.chat_template.tool_use")
     # GenAI's tokenizer never adds a beginning-of-sequence (BOS) token, whatever the file says.
-    return Prompter(genai.Tokenizer(path), bos_id=wanted_bos(read_settings(path)))
+    return Prompter(genai.Tokenizer(path), bos_id=wanted_bos(settings), tool_template=tool_template)
 
 
 def _detokenizer_only(path: Path) -> Any:

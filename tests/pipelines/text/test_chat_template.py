@@ -45,7 +45,7 @@ def test_transformers_and_the_backend_give_those_texts(tiny_hf, tiny_ir):
         AutoTokenizer.from_pretrained(tiny_hf),
         Prompter(openvino_genai.Tokenizer(tiny_ir), folder=tiny_ir),
     )
-    turns = [message.model_dump() for message in MESSAGES]
+    turns = [message.model_dump(exclude_defaults=True) for message in MESSAGES]
     for source, text in TEMPLATES.items():
         options = {"chat_template": source, "add_generation_prompt": True, "tokenize": False}
         assert theirs.apply_chat_template(turns, **options) == text
