@@ -7,15 +7,19 @@ The base class `Prompting` builds prompts of exact lengths from these, as it doe
 from collections.abc import Sequence
 
 from ovbench.features.servers.connection import Answer, Connection, ServerError
+from ovbench.features.servers.messages import conversation_fields
 from ovbench.features.servers.requests import raw_text
 from ovbench.features.servers.wire import Text, Tokens
 from ovbench.pipelines.text.prompting import Prompting
 from ovbench.schema.case import Formatting, Message
+from ovbench.schema.description import ServerKind
 from ovbench.schema.errors import InputError
 
 
 class ServerPrompter(Prompting):
     """What the two servers have in common. `root` is the path before their own endpoints."""
+
+    kind: ServerKind
 
     def __init__(self, connection: Connection, root: str, model_id: str) -> None:
         self._connection = connection
@@ -47,7 +51,7 @@ class ServerPrompter(Prompting):
             return self._post(
                 path,
                 answer_type,
-                messages=[message.model_dump() for message in messages],
+                **conversation_fields(self.kind, messages, formatting.tools),
                 add_generation_prompt=reply,
                 chat_template_kwargs=formatting.variables,
             )
@@ -63,6 +67,8 @@ class ServerPrompter(Prompting):
 
 class LlamaPrompter(ServerPrompter):
     """For llama-server, whose template endpoint gives text."""
+
+    kind = "llama-server"
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         return self._post("/tokenize", Tokens, content=text, add_special=add_special_tokens).tokens
@@ -83,6 +89,8 @@ class LlamaPrompter(ServerPrompter):
 
 class VllmPrompter(ServerPrompter):
     """For vLLM, which applies its template only as part of tokenizing."""
+
+    kind = "vllm"
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         return self._post("/tokenize", Tokens, prompt=text, add_special_tokens=add_special_tokens).tokens

@@ -11,10 +11,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from ovbench.features.servers.messages import conversation_fields
 from ovbench.schema.backend import TurnInput
 from ovbench.schema.case import Message, Sampling, Workload
 from ovbench.schema.description import Forcing, Served, ServerKind
 from ovbench.schema.errors import InputError
+from ovbench.schema.functions import entries_of, entries_text
 
 Body = dict[str, object]
 FORCING: dict[ServerKind, Forcing] = {
@@ -83,7 +85,7 @@ def request_body(
     kind = served.kind
     if kind == "ollama":
         return _ollama_body(served, workload, prepared)
-    body = _prompt_fields(workload, prepared)
+    body = _prompt_fields(kind, workload, prepared)
     body["max_tokens"] = workload.max_new_tokens
     body["stream"] = True
     body["stream_options"] = {"include_usage": True}
@@ -103,6 +105,9 @@ def forcing(kind: ServerKind, workload: Workload) -> Forcing | None:
         return None
     # llama-server crashes where a schema's grammar allows only the end token, and that token is masked.
     if workload.prompt.json_schema:
+        return "none"
+    # It holds a tool call to a grammar too, which ends in the same way.
+    if workload.formatting.tools and kind == "llama-server":
         return "none"
     return FORCING[kind]
 
@@ -140,13 +145,27 @@ def prefix_of(salt: str) -> str:
 def with_prefix(prepared: TurnInput, prefix: str) -> TurnInput:
     """Put a text at a prompt's very start, even before a system prompt.
 
-    A prompt cache serves every token up to the first one that differs.
+    A prompt cache serves every token up to the first one that differs. A template may write the tools before
+    the first message or after it, so the first tool gets the text too.
     """
     if prepared.messages is None:
         return prepared.model_copy(update={"text": f"{prefix}{prepared.text}"})
     first, *rest = prepared.messages
-    first = first.model_copy(update={"content": prefix + first.content})
-    return prepared.model_copy(update={"messages": (first, *rest)})
+    first = first.model_copy(update={"content": prefix + first.content, "has_null_content": False})
+    tools = _with_prefix_in_first_tool(prepared.tools, prefix)
+    return prepared.model_copy(update={"messages": (first, *rest), "tools": tools})
+
+
+def _with_prefix_in_first_tool(tools: str | None, prefix: str) -> str | None:
+    """Start the first tool's description with a text. Its name has to stay, since calls refer to it."""
+    if not tools or not prefix:
+        return tools
+    first, *rest = entries_of(tools)
+    function = first["function"]
+    description = function.pop("description", None) or ""
+    # The description goes before the parameters, wherever it stood.
+    first["function"] = {"name": function["name"], "description": f"{prefix}{description}", **function}
+    return entries_text([first, *rest])
 
 
 def raw_text(messages: Sequence[Message]) -> str:
@@ -191,7 +210,7 @@ def _ollama_body(served: Served, workload: Workload, prepared: TurnInput) -> Bod
 
     Its OpenAI endpoints would template a raw prompt, cut a long one, and keep its repetition penalty.
     """
-    body = _prompt_fields(workload, prepared)
+    body = _prompt_fields(served.kind, workload, prepared)
     if workload.thinking is not None:
         # Ollama has a switch of its own, and takes no variables.
         body.pop("chat_template_kwargs", None)
@@ -208,9 +227,9 @@ def _ollama_body(served: Served, workload: Workload, prepared: TurnInput) -> Bod
     return body
 
 
-def _prompt_fields(workload: Workload, prepared: TurnInput) -> Body:
+def _prompt_fields(kind: ServerKind, workload: Workload, prepared: TurnInput) -> Body:
     if prepared.messages is not None:
-        fields: Body = {"messages": [message.model_dump() for message in prepared.messages]}
+        fields = conversation_fields(kind, prepared.messages, prepared.tools)
         if workload.formatting.variables:
             fields["chat_template_kwargs"] = workload.formatting.variables
         return fields

@@ -24,7 +24,7 @@ END = "<end>"
 OWNERS = {"llama-server": "llamacpp", "vllm": "vllm", "model-server": "OVMS", "plain": "someone"}
 PLAIN_FIELDS = {
     *("model", "messages", "prompt", "max_tokens", "stream", "stream_options", "temperature", "top_p"),
-    *("frequency_penalty", "presence_penalty", "seed", "stop", "echo", "logprobs"),
+    *("frequency_penalty", "presence_penalty", "seed", "stop", "echo", "logprobs", "tools"),
 }
 FAULTS = ("error", "old-error", "cut", "ended-early", "stall", "garbage", "flood", "429", "500", "redirect")
 WORDS = "the engine fell over"
@@ -62,6 +62,8 @@ class Script:
     end_token: str = END
     """What the server stops at. Its template closes a turn with END in any case."""
     obeys_allowed_token_ids: bool = True
+    template_drops: tuple[str, ...] = ()
+    """What its template leaves out: "tools", "tool_calls", or the messages of the role "tool"."""
     key: str = ""
     fault: str = ""
     fault_from: int = 1
@@ -87,6 +89,20 @@ def split(text):
 def render(messages, reply=True):
     turns = "".join(f"[{each['role']}] {each['content']}{END}" for each in messages)
     return turns + ("[assistant]" if reply else "")
+
+
+def as_plain_messages(body, drops):
+    """Writes the tools, which come first, and the calls as messages' text, unless `drops` has them."""
+    messages = []
+    if "tools" in body and "tools" not in drops:
+        messages.append({"role": "tools", "content": json.dumps(body["tools"])})
+    for message in body["messages"]:
+        content = message["content"] or ""
+        if "tool_calls" in message and "tool_calls" not in drops:
+            content += json.dumps(message["tool_calls"])
+        if message["role"] not in drops:
+            messages.append({"role": message["role"], "content": content})
+    return messages
 
 
 def held_back(tokens):
@@ -188,11 +204,11 @@ class ScriptedServer:
                 facts = {"build_info": "b1", "model_path": self.script.model_path}
                 return {"default_generation_settings": settings, **facts, **tokens}
             case "llama-server", "/apply-template":
-                return {"prompt": render(body["messages"], reply)}
+                return {"prompt": self._render(body, reply)}
             case "llama-server", "/tokenize":
                 return {"tokens": self._encode(["<bos>"] * body["add_special"] + split(body["content"]))}
             case "vllm", "/tokenize" if "messages" in body:
-                return {"tokens": self._encode(["<bos>", *split(render(body["messages"], reply))])}
+                return {"tokens": self._encode(["<bos>", *split(self._render(body, reply))])}
             case "vllm", "/tokenize":
                 return {
                     "tokens": self._encode(["<bos>"] * body["add_special_tokens"] + split(body["prompt"]))
@@ -204,6 +220,9 @@ class ScriptedServer:
                 return {"version": "1.2.3"}
         raise RefusedError(404, "not found")
 
+    def _render(self, body, reply=True):
+        return render(as_plain_messages(body, self.script.template_drops), reply)
+
     def _encode(self, tokens):
         return [self._ids.setdefault(token, len(self._ids)) for token in tokens]
 
@@ -212,7 +231,7 @@ class ScriptedServer:
         return [tokens[each] for each in ids]
 
     def _prompt(self, body):
-        prompt = render(body["messages"]) if "messages" in body else body["prompt"]
+        prompt = self._render(body) if "messages" in body else body["prompt"]
         if isinstance(prompt, list) and self.script.dialect in ("model-server", "plain"):
             raise RefusedError(400, "prompt is not a string")
         tokens = self._decode(prompt) if isinstance(prompt, list) else ["<bos>", *split(prompt)]
