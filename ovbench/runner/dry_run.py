@@ -152,7 +152,7 @@ def _count_work(workloads: Sequence[Workload], repeats: int) -> _Work:
     calls_with_warm_up = 1 + repeats
     for workload in workloads:
         turns = workload.prompt.turns
-        characters = sum(len(turn) for turn in turns)
+        characters = workload.prompt.characters + len(workload.formatting.tools or "")
         estimated_tokens = _TEMPLATE_TOKENS + characters / _CHARACTERS_PER_TOKEN
         input_tokens = workload.input_tokens or estimated_tokens
         prompt_tokens = (input_tokens + workload.depth) * workload.batch

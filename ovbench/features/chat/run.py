@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from ovbench.analysis.rows import SpeedRow
 from ovbench.analysis.speed_rows import build_rows
-from ovbench.pipelines.text.run import WARM_UP_TOKENS
+from ovbench.pipelines.text.run import WARM_UP_TOKENS, answer_message
 from ovbench.pipelines.text.workloads import expand_workloads, opening_messages
 from ovbench.runner.expand import Expansion
 from ovbench.runner.run import Run, RunRequest, open_run
@@ -108,9 +108,8 @@ class Chat:
                 self.close()
             raise
         trial = self._record_turn(question, started_at, measured)
-        output = measured.payload.outputs[0]
         self._history.append(Message(role="user", content=question))
-        self._history.append(Message(role="assistant", content=output.answer, thought=output.thought or None))
+        self._history.append(answer_message(measured.payload.outputs[0]))
         this_turn_alone = Stored(self.recorder.writer.record, (trial,))
         return build_rows(this_turn_alone)[0]
 

@@ -40,7 +40,8 @@ def resolve_result(request: DoctorRequest, progress: Progress) -> DoctorRequest:
     looping_rows += [row for row in rows if row["loop_period"]]
     if not looping_rows:
         raise InputError(
-            f"nothing loops in the result {folder}, conversations and long filled prompts aside.",
+            f"nothing loops in the result {folder}, "
+            "conversations, prompts with tools and long filled prompts aside.",
             "Give doctor the model itself, and the prompt with -p.",
         )
 
@@ -79,10 +80,11 @@ def _reference_from_result(looping_row: SpeedRow, rows: Sequence[SpeedRow], prog
 def _single_question(row: SpeedRow) -> str | None:
     """Return a row's prompt without its chat template.
 
-    Return None if the prompt was more than one question, or was made to a length and cannot be recovered.
+    Return None if the prompt was more than one question, had tools, or was made to a length and cannot be
+    recovered.
     """
     workload = row.workload
-    if row["turn"] > 1 or workload.depth or workload.prompt.history:
+    if row["turn"] > 1 or workload.depth or workload.prompt.history or workload.formatting.tools:
         return None
     text = workload.prompt.turns[0]
     if workload.input_tokens:

@@ -46,7 +46,7 @@ def engine_fault(state: WorkerState) -> EngineFault | None:
             by_jinja = render(prompter.template, messages, prompter.named_tokens, now=datetime.now())
         except InputError:
             return None
-        history = [message.model_dump() for message in messages]
+        history = [message.model_dump(exclude_defaults=True) for message in messages]
         add_generation_prompt = True
         try:
             by_engine = prompter.tokenizer.apply_chat_template(history, add_generation_prompt)

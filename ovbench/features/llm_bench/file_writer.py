@@ -222,7 +222,7 @@ def text_files(lines: Sequence[Line]) -> Iterator[tuple[str, str]]:
         turns = line.workload.prompt.turns
         if figures.chat_idx is not None:
             stem = f"{model}_c{figures.chat_idx}"
-            messages = [message.model_dump() for message in line.messages]
+            messages = [message.model_dump(include={"role", "content"}) for message in line.messages]
             yield f"{stem}_{process}_input.json", _readable_json(turns)
             yield f"{stem}{iteration}_{process}_output.json", _readable_json(messages)
             continue

@@ -47,6 +47,11 @@ def prompts_of(flags: Namespace) -> list[Prompt]:
         prompts = [_command_line_prompt(flags)]
     chosen = []
     for index, prompt in _choose_by_index(prompts, flags):
+        if prompt.tools or prompt.recorded or any(message.tool_calls for message in prompt.history):
+            raise InputError(
+                f"prompt {index} has tools or recorded turns, which llm_bench's reports have no place for.",
+                "Measure it with `ovbench run --prompts FILE`.",
+            )
         if len(prompt.turns) > 1 and not is_chat:
             raise InputError(f"prompt {index} is a list of turns.", f"Add -t {CHAT}.")
         if prompt.history and not is_templated(flags):

@@ -17,6 +17,7 @@ from ovbench.analysis.analysed import Analysed
 from ovbench.features.llm_bench.formats import Iteration
 from ovbench.features.llm_bench.tasks import TASKS
 from ovbench.pipelines.text.metrics import generation_figures
+from ovbench.pipelines.text.run import answer_message
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Message, Workload
 from ovbench.schema.trial import Calls, Generation, Retrieval, Transcription, Trial
@@ -182,7 +183,7 @@ def _turn_results(workload: Workload, turns: Sequence[_Turn], render: Render) ->
             first_output = payload.outputs[0]
             messages += (
                 Message(role="user", content=workload.prompt.turns[trial.turn - 1]),
-                Message(role="assistant", content=first_output.answer),
+                answer_message(first_output),
             )
             # A template that drops earlier reasoning can make the history shorter than it was.
             added_tokens = max(payload.input_tokens - history_tokens, 0)

@@ -130,6 +130,9 @@ def _cache_hits(case_rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     """
     reusable_tokens = {}
     for row in case_rows:
+        # Without --prefix-cache, each turn of a replay is meant to be read whole.
+        if row.workload.is_replay:
+            continue
         next_turn = (row.workload_id, row["turn"] + 1)
         reusable_tokens[next_turn] = row["input_tokens"] + row["output_tokens"]
     rows = []

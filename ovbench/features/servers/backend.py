@@ -24,10 +24,12 @@ from ovbench.features.servers.scoring import EchoedText, EchoScorer, ForcingScor
 from ovbench.features.servers.server import Server
 from ovbench.features.servers.sizing import characters_for, filler_text
 from ovbench.features.servers.stream import Reply
+from ovbench.features.servers.tool_check import ToolCheck
 from ovbench.pipelines.text.prompting import abridged, check_context
 from ovbench.pipelines.text.protocols import LogitSource, Scorer, Submitter
 from ovbench.pipelines.text.rules import why_workload_is_impossible
 from ovbench.pipelines.text.streams import hides_its_end
+from ovbench.pipelines.text.tools import refuse_tools_without_template
 from ovbench.schema.backend import Backend, Demand, TextSink, TurnInput
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Case, Formatting, Message, Workload
@@ -58,6 +60,7 @@ class ServerBackend:
         self.encode = tokenizer.encode
         self.decode = tokenizer.decode
         self._end_finder = EndFinder(self._server, prompter) if prompter else None
+        self._tool_check = ToolCheck(self._reported_tokens)
         self._processes: list[psutil.Process] = []
         self._filler_lengths: dict[str, int] = {}
         """The characters of filler that were found to give a length, by a hash of what was asked for."""
@@ -205,7 +208,13 @@ class ServerBackend:
 
         If each timed request will get a number before it, `as_written` holds the prompt for use without one.
         """
-        takes_prefix = self._varies_prompts and not workload.interactive
+        if workload.formatting.raw:
+            refuse_tools_without_template(workload.formatting, messages)
+        else:
+            self._tool_check.refuse_dropped_tools(workload)
+        # With the prefix cache too, a replay must not find its turns there from an earlier repeat.
+        varies_replay = workload.is_replay and self._server.always_caches
+        takes_prefix = (self._varies_prompts or varies_replay) and not workload.interactive
         prefix = _SAMPLE_PREFIX if takes_prefix else ""
         sized = self._sized(workload, messages, prefix)
         as_written = None
@@ -249,15 +258,21 @@ class ServerBackend:
         return characters_for(prompt_tokens + workload.depth, tokens_with, least)
 
     def _count_tokens(self, workload: Workload, messages: Sequence[Message], prefix: str) -> int:
-        """Learn a prompt's length from the usage that the server reports for a one-token answer to it."""
-        one_token = _for_one_token(workload)
-        prompt = with_prefix(_text_prompt(one_token, messages), prefix)
-        generation = self._send_untimed(self._server.request(one_token, prompt))
-        if generation.exchange and generation.exchange.counts_estimated:
+        """Learn a prompt's length from the server, or raise InputError if it does not tell."""
+        prompt = with_prefix(_text_prompt(workload, messages), prefix)
+        tokens = self._reported_tokens(workload, prompt)
+        if tokens is None:
             raise InputError(
                 "this server neither lends its tokenizer nor reports usage, so no prompt's length is known.",
                 "Give prompts with -p or --prompts, and leave out --input-tokens and --depth.",
             )
+        return tokens
+
+    def _reported_tokens(self, workload: Workload, prompt: TurnInput) -> int | None:
+        """Return a prompt's length from the usage of a one-token answer, or None if none is reported."""
+        generation = self._send_untimed(self._server.request(_for_one_token(workload), prompt))
+        if generation.exchange and generation.exchange.counts_estimated:
+            return None
         return generation.input_tokens
 
 
@@ -282,7 +297,7 @@ def _text_prompt(workload: Workload, messages: Sequence[Message], ids: tuple[int
     """Make a prompt that is sent as messages, or with --raw as text. Any `ids` are kept, but not sent."""
     if workload.formatting.raw:
         return TurnInput(token_ids=ids, templated=False, text=raw_text(messages))
-    return TurnInput(token_ids=ids, templated=True, messages=tuple(messages))
+    return TurnInput(token_ids=ids, templated=True, messages=tuple(messages), tools=workload.formatting.tools)
 
 
 def _with_filler(workload: Workload, opening: Sequence[Message], characters: int) -> list[Message]:

@@ -337,9 +337,9 @@ class Reply:
             return len(prepared.token_ids)
         if workload.input_tokens:
             return workload.input_tokens + workload.depth
-        text = prepared.text or ""
+        text = prepared.text or prepared.tools or ""
         for message in prepared.messages or ():
-            text += message.content
+            text += message.content + (message.tool_calls or "")
         return _estimate_tokens(text)
 
     def _error(self, problem: str, body: str) -> ServerError:

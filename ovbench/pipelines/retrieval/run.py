@@ -55,7 +55,7 @@ def _workloads(plan: Plan, kinds: Collection[Kind]) -> list[Workload]:
     # Texts and queries are given by the same options as a language model's prompts.
     workloads = [Workload(prompt=_QUERY)] if needs_built_in_query else expand_workloads(plan)
     for workload in workloads:
-        _require_plain_text(workload.prompt)
+        _require_plain_text(workload.prompt, workload.formatting.tools)
     # A prompt has a workload for each of a language model's modes, "fixed" and "eos". Nothing is generated
     # here, so one is enough.
     changes = {"documents": documents, "max_new_tokens": 1}
@@ -75,14 +75,14 @@ def _read_documents(plan: Plan, file: str) -> tuple[str, ...]:
             raise
         documents = load_prompts(file, plan.encoding)
     for document in documents:
-        _require_plain_text(document)
+        _require_plain_text(document, document.tools)
     return tuple(document.turns[0] for document in documents)
 
 
-def _require_plain_text(prompt: Prompt) -> None:
-    if len(prompt.turns) > 1 or prompt.history or prompt.images:
+def _require_plain_text(prompt: Prompt, tools: str | None) -> None:
+    if len(prompt.turns) > 1 or prompt.history or prompt.images or tools:
         raise InputError(
-            f'"{prompt.id}" is a conversation, or has a system prompt or a picture.',
+            f'"{prompt.id}" is a conversation, or has a system prompt, tools or a picture.',
             "Give this model plain texts.",
         )
 

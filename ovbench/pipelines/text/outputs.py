@@ -17,6 +17,8 @@ from ovbench.pipelines.text.findings import made_up_prompt
 from ovbench.pipelines.text.prompting import abridged
 from ovbench.pipelines.text.repetition import loop_in_text
 from ovbench.report.part import OutputSpan, PromptOutputs, ShownOutput
+from ovbench.schema.case import Workload, turn_positions
+from ovbench.schema.functions import entries_of
 from ovbench.schema.text import counted, listed
 
 _MOST_CASE_NAMES = 6
@@ -118,6 +120,21 @@ def _remarks(row: SpeedRow) -> list[str]:
     return remarks
 
 
+def _tool_notes(workload: Workload, turn: int) -> list[str]:
+    """Say in brackets which tools a turn was sent with, and whether it is the result of one."""
+    notes = []
+    names = [tool["function"]["name"] for tool in entries_of(workload.formatting.tools)]
+    if names:
+        notes.append(f"[With {counted(len(names), 'tool')}: {listed(names)}]")
+    prompt = workload.prompt
+    if prompt.recorded:
+        position = turn_positions(prompt.recorded)[turn - 1]
+        speaker = "A tool's result" if prompt.recorded[position].role == "tool" else "The user's message"
+        if earlier := len(prompt.history) + position:
+            notes.append(f"[{speaker}, after {counted(earlier, 'recorded message')}]")
+    return notes
+
+
 def _prompt_text(row: SpeedRow) -> str:
     """Return the row's prompt as it is shown, with notes in brackets on filler and pictures before it."""
     workload = row.workload
@@ -126,6 +143,7 @@ def _prompt_text(row: SpeedRow) -> str:
     turns = workload.prompt.turns
     turn = min(row["turn"], len(turns))
     text = abridged(turns[turn - 1])
+    text = "\n".join([*_tool_notes(workload, turn), text])
     pictures = [PurePath(image.path).name for image in workload.prompt.images]
     if workload.image_size:
         pictures.append(f"a made-up picture of {workload.image_size} pixels")

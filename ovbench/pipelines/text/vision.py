@@ -44,6 +44,9 @@ class VisionBackend(GenAIBackend):
         if not workload.image_count:
             return super().prepare(workload, messages)
         first_turn = len(opening_messages(workload))
+        # That turn may be a tool's result, and pictures belong to the question that led to it.
+        while first_turn and messages[first_turn].role != "user":
+            first_turn -= 1
         tags = "".join(f"<ov_genai_image_{number}>" for number in range(workload.image_count))
         tagged = list(messages)
         tagged[first_turn] = Message(role="user", content=tags + messages[first_turn].content)

@@ -203,19 +203,22 @@ def _note_replaced_lengths(plan: Plan, prompts: Sequence[Prompt]) -> None:
 
 
 def _as_sent(prompt: Prompt, schema: str | None) -> Prompt:
-    """Return the prompt with `schema`, and without the length and `raw` that the Workload states itself.
+    """Return the prompt with `schema`, and without the length, `raw` and tools that the Workload states.
 
     The same work then has one id, whether a prompt file or an option asked for it.
     """
-    if prompt.json_schema == schema and prompt.max_new_tokens is None and not prompt.raw:
+    if prompt.json_schema == schema and not (prompt.max_new_tokens or prompt.raw or prompt.tools):
         return prompt
-    return prompt.model_copy(update={"json_schema": schema, "max_new_tokens": None, "raw": False})
+    changes = {"json_schema": schema, "max_new_tokens": None, "raw": False, "tools": None}
+    return prompt.model_copy(update=changes)
 
 
 def _formatting_of(prompt: Prompt, formatting: Formatting) -> Formatting:
-    """Turn the chat template off for a prompt that asks for that, unless the plan has an option about it."""
+    """Add a prompt's tools, and its wish for no template unless the plan has an option about that."""
     if prompt.raw and formatting == Formatting():
-        return Formatting(raw=True)
+        formatting = Formatting(raw=True)
+    if prompt.tools:
+        return formatting.model_copy(update={"tools": prompt.tools})
     return formatting
 
 
@@ -261,10 +264,7 @@ def _refuse_too_much(plan: Plan, prompts: Sequence[Prompt], formatting: Formatti
     # Each workload is hashed, sent and stored with its own copy of its prompt and of the shared settings.
     filler = _prose() if plan.depth else ""
     shared_characters = len(repr((formatting, plan.stop_string, plan.stop_token, filler)))
-    prompt_characters = 0
-    for prompt in prompts:
-        prompt_characters += sum(len(turn) for turn in prompt.turns)
-        prompt_characters += sum(len(message.content) for message in prompt.history)
+    prompt_characters = sum(prompt.characters for prompt in prompts)
     workloads_per_prompt = count // len(prompts)
     if workloads_per_prompt * prompt_characters + count * shared_characters > MAX_WORKLOAD_CHARS:
         raise InputError(
