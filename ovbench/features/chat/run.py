@@ -10,8 +10,9 @@ from dataclasses import replace
 
 from ovbench.analysis.rows import SpeedRow
 from ovbench.analysis.speed_rows import build_rows
-from ovbench.pipelines.text.run import WARM_UP_TOKENS, answer_message
-from ovbench.pipelines.text.workloads import expand_workloads, opening_messages
+from ovbench.pipelines.text.conversation import answer_message, opening_messages
+from ovbench.pipelines.text.run import WARM_UP_TOKENS
+from ovbench.pipelines.text.workloads import expand_workloads
 from ovbench.runner.expand import Expansion
 from ovbench.runner.run import Run, RunRequest, open_run
 from ovbench.runner.session import CaseSession, PreparedCase, as_failure

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 from ovbench.analysis.analysed import Analysed
 from ovbench.features.llm_bench.formats import Iteration
 from ovbench.features.llm_bench.tasks import TASKS
+from ovbench.pipelines.text.conversation import answer_message
 from ovbench.pipelines.text.metrics import generation_figures
-from ovbench.pipelines.text.run import answer_message
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Message, Workload
 from ovbench.schema.trial import Calls, Generation, Retrieval, Transcription, Trial

@@ -18,7 +18,8 @@ from ovbench.features.load.plan import LoadPlan, left_out_levels, most_users
 from ovbench.features.load.trace import read_trace
 from ovbench.features.load.worker import LoadTested, Mix, apply_load, load_for_many
 from ovbench.features.load.workloads import first_turns, load_workloads, mixes_of, trace_workload
-from ovbench.pipelines.text.run import WARM_UP_TOKENS, as_warm_up, first_question
+from ovbench.pipelines.text.conversation import first_question
+from ovbench.pipelines.text.run import WARM_UP_TOKENS, as_warm_up
 from ovbench.report.results import Results, read_results
 from ovbench.runner.plan_size import refuse_too_many
 from ovbench.runner.run import Run, RunRequest, open_run

@@ -9,6 +9,11 @@ from collections.abc import Sequence
 
 from ovbench.devices import ran_on_gpu
 from ovbench.pipelines.text.checks.quick import quick_findings
+from ovbench.pipelines.text.conversation import (
+    answer_message,
+    first_question,
+    messages_after,
+)
 from ovbench.pipelines.text.depth import generate_turn
 from ovbench.pipelines.text.rules import (
     cautions,
@@ -20,14 +25,14 @@ from ovbench.pipelines.text.rules import (
 from ovbench.pipelines.text.sizing import memory_needs
 from ovbench.pipelines.text.template_variables import unused_variables
 from ovbench.pipelines.text.thinking import Thinker
-from ovbench.pipelines.text.workloads import opening_messages, workloads_for
+from ovbench.pipelines.text.workloads import workloads_for
 from ovbench.runner.pipeline import Pipeline
 from ovbench.runner.session import CaseSession, Slot, TrialFailedError
 from ovbench.schema.backend import Shape
 from ovbench.schema.case import Case, Message, Workload
 from ovbench.schema.finding import Finding
 from ovbench.schema.model import LocalModel
-from ovbench.schema.trial import Failure, Generation, Output, Phase, Trial
+from ovbench.schema.trial import Failure, Generation, Phase, Trial
 from ovbench.store.writer import timestamp
 from ovbench.worker.calls import Measured
 from ovbench.worker.supervisor import Worker
@@ -174,21 +179,6 @@ def as_warm_up(workload: Workload) -> Workload:
     return workload.model_copy(update={"mode": "fixed", "max_new_tokens": length})
 
 
-def first_question(workload: Workload) -> list[Message]:
-    """Return the messages of the workload's first turn, with any system prompt and history."""
-    return messages_after(workload, answers=())
-
-
-def messages_after(workload: Workload, answers: Sequence[Message]) -> list[Message]:
-    """Return all messages of the turn that follows the model's `answers`. A replay has its own answers."""
-    return [*opening_messages(workload), *workload.prompt.messages_after(answers)]
-
-
-def answer_message(output: Output) -> Message:
-    """Make the message that stands for an output in later turns. The template keeps or drops its thought."""
-    return Message(role="assistant", content=output.answer, thought=output.thought or None)
-
-
 def _warm_up(session: CaseSession, slot: Slot, workload: Workload) -> None:
     """Run a warm-up, unless this process has had one that covers the workload.
 
@@ -205,7 +195,14 @@ def _warm_up(session: CaseSession, slot: Slot, workload: Workload) -> None:
         key = slot.workload_id
     else:
         prompt = workload.prompt
-        key = (prompt.id, prompt.json_schema, workload.depth, workload.batch, workload.beams)
+        key = (
+            prompt.id,
+            prompt.json_schema,
+            workload.depth,
+            workload.batch,
+            workload.beams,
+            workload.thinking,
+        )
     if key in session.warmed:
         return
     if slot.repeat and needs_full_length:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ovbench.pipelines.text.workloads import opening_messages
+from ovbench.pipelines.text.conversation import messages_after
 from ovbench.schema.backend import Tokenizing
 from ovbench.schema.case import Formatting, Message, Scalar, Workload
 from ovbench.schema.errors import OvbenchError
@@ -73,10 +73,8 @@ def _with_variable(formatting: Formatting, name: str, value: Scalar | None) -> F
 
 def _all_turns(workload: Workload) -> list[Message]:
     """Return the messages of the workload's last turn, since a variable may concern only earlier answers."""
-    messages = opening_messages(workload)
-    for question in workload.prompt.turns:
-        messages += [Message(role="user", content=question), _EARLIER_ANSWER]
-    return messages[:-1]
+    earlier_answers = len(workload.prompt.turns) - 1
+    return messages_after(workload, [_EARLIER_ANSWER] * earlier_answers)
 
 
 def _as_typed(value: Scalar) -> str:

@@ -5,16 +5,19 @@ its server. A local model is judged by its chat template. Few servers show their
 short question instead.
 """
 
+import functools
+
+from ovbench.pipelines.text.conversation import first_question
 from ovbench.pipelines.text.thought import ends_with_closed_thought, names_marks, opened_marks
-from ovbench.pipelines.text.workloads import opening_messages, with_thinking
-from ovbench.schema.case import Message, Prompt, Workload
+from ovbench.pipelines.text.workloads import with_thinking
+from ovbench.schema.case import Prompt, Workload
 from ovbench.schema.errors import InputError, OvbenchError, UnavailableError
 from ovbench.schema.model import ModelInfo
 from ovbench.worker.supervisor import Worker, WorkerLostError
 
 THINKING_LIMIT = 4096
 """The default limit of eos mode for a model that thinks."""
-_QUESTION = Message(role="user", content="What is 17 times 23?")
+_PROBE = Prompt(id="thinking", turns=("What is 17 times 23?",))
 # Enough for the opening mark and the first words of a thought.
 _PROBE_TOKENS = 16
 
@@ -25,7 +28,7 @@ class Thinker:
     def __init__(self, worker: Worker, model: ModelInfo) -> None:
         self._worker = worker
         self._model = model
-        self._server_thinks_by_formatting: dict[str, bool] = {}
+        self._thought_by_probe: dict[str, bool] = {}
 
     def check(self, workload: Workload) -> None:
         """Raise InputError if the workload asks of the model's thinking what cannot be had."""
@@ -44,7 +47,9 @@ class Thinker:
         limit = THINKING_LIMIT
         if self._model.context_length:
             room = self._model.context_length - input_tokens
-            limit = min(limit, room // len(workload.prompt.turns))
+            # The model's own answers stay in a conversation, so its turns share that room.
+            answers_held = 1 if workload.is_replay else len(workload.prompt.turns)
+            limit = min(limit, room // answers_held)
         if limit <= workload.max_new_tokens:
             return None
         return workload.model_copy(update={"max_new_tokens": limit})
@@ -70,40 +75,38 @@ class Thinker:
     def _thinks(self, workload: Workload) -> bool:
         if workload.thinking is not None:
             return workload.thinking
+        if workload.formatting.raw:
+            return bool(opened_marks(workload.prompt.turns[0]))
         if not self._model.runs_in_worker:
             return self._server_thinks(workload)
-        formatting = workload.formatting
-        template = formatting.chat_template or self._worker.backend.describe().chat_template or ""
-        if formatting.raw:
-            return bool(opened_marks(workload.prompt.turns[0]))
+        template = workload.formatting.chat_template or self._own_template
         # A template that is told not to think writes an empty thought itself.
         return names_marks(template) and not ends_with_closed_thought(self._prompt_text(workload))
 
+    @functools.cached_property
+    def _own_template(self) -> str:
+        return self._worker.backend.describe().chat_template or ""
+
     def _prompt_text(self, workload: Workload) -> str:
-        """Render the workload's opening messages and a short question, as its first turn would be."""
-        question = _QUESTION
-        if workload.formatting.raw:
-            question = Message(role="user", content=workload.prompt.turns[0])
-        return self._worker.tokenizer.render(workload.formatting, [*opening_messages(workload), question])
+        return self._worker.tokenizer.render(workload.formatting, first_question(workload))
 
     def _server_thinks(self, workload: Workload) -> bool:
-        key = workload.formatting.model_dump_json()
-        if key not in self._server_thinks_by_formatting:
-            self._server_thinks_by_formatting[key] = self._ask_server(workload)
-        return self._server_thinks_by_formatting[key]
-
-    def _ask_server(self, workload: Workload) -> bool:
-        """Tell whether the server starts with thought. One that fails is left for its trials to report."""
         probe = Workload(
-            prompt=Prompt(id="thinking", turns=(_QUESTION.content,)),
-            formatting=workload.formatting,
+            prompt=_PROBE,
+            # Each prompt of a file may have other tools, and none of them is worth a request of its own.
+            formatting=workload.formatting.model_copy(update={"tools": None}),
             thinking=workload.thinking,
             max_new_tokens=_PROBE_TOKENS,
         )
+        if probe.id not in self._thought_by_probe:
+            self._thought_by_probe[probe.id] = self._starts_with_thought(probe)
+        return self._thought_by_probe[probe.id]
+
+    def _starts_with_thought(self, probe: Workload) -> bool:
+        """Send a probe to the server. One that fails is left for its trials to report."""
         backend = self._worker.backend
         try:
-            prepared = backend.prepare(probe, [*opening_messages(probe), _QUESTION])
-            generation = backend.generate(probe, prepared)
+            generation = backend.generate(probe, backend.prepare(probe, first_question(probe)))
         except WorkerLostError:
             raise
         except OvbenchError:

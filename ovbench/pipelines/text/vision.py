@@ -12,12 +12,12 @@ import openvino as ov
 import openvino_genai as genai
 
 from ovbench.inputs.pictures import made_up_picture, read_picture
+from ovbench.pipelines.text.conversation import opening_messages
 from ovbench.pipelines.text.decoding import base_config
 from ovbench.pipelines.text.llm import GenAIBackend, Stream
 from ovbench.pipelines.text.prompting import check_context
 from ovbench.pipelines.text.protocols import Scorer
 from ovbench.pipelines.text.tokenizer import TextPrompter
-from ovbench.pipelines.text.workloads import opening_messages
 from ovbench.schema.backend import TextSink, TurnInput
 from ovbench.schema.case import Media, Message, Workload
 from ovbench.schema.trial import Generation

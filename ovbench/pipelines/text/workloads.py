@@ -16,7 +16,7 @@ from ovbench.inputs.prompts import has_field, load_prompts, prompts_from_texts, 
 from ovbench.inputs.text import note, read_user_text, without_fence
 from ovbench.pipelines.text.json_schema import checked_schema
 from ovbench.schema.axes import WORKLOAD_AXES
-from ovbench.schema.case import THINKING_SWITCHES, Formatting, Message, Mode, Prompt, Sampling, Workload
+from ovbench.schema.case import THINKING_SWITCHES, Formatting, Mode, Prompt, Sampling, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_WORKLOAD_CHARS, MAX_WORKLOADS
 from ovbench.schema.model import Kind
@@ -110,20 +110,6 @@ def with_thinking(workload: Workload, *, thinking: bool) -> Workload:
     variables = workload.formatting.variables | dict.fromkeys(THINKING_SWITCHES, thinking)
     formatting = workload.formatting.model_copy(update={"variables": variables})
     return workload.model_copy(update={"thinking": thinking, "formatting": formatting})
-
-
-def opening_messages(workload: Workload) -> list[Message]:
-    """Return the messages that stand before the first turn: the system prompt and the prompt's history."""
-    system = workload.formatting.system
-    history = workload.prompt.history
-    if not system:
-        return list(history)
-    if history and history[0].role == "system":
-        raise InputError(
-            f'prompt "{workload.prompt.id}" has a system prompt of its own.',
-            "Leave out --system, or remove that one.",
-        )
-    return [Message(role="system", content=system), *history]
 
 
 def _plan_formatting(plan: Plan) -> Formatting:

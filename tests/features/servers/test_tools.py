@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ovbench.features.servers.messages import conversation_fields
-from ovbench.pipelines.text.run import first_question
+from ovbench.pipelines.text.conversation import first_question
 from ovbench.schema.errors import InputError
 from tests.agents import (
     ANSWERED,

@@ -10,8 +10,8 @@ from ovbench.features.llm_bench.inputs import prompts_of
 from ovbench.models.config import TOOL_TEMPLATE
 from ovbench.pipelines.retrieval.run import PIPELINE as RETRIEVAL
 from ovbench.pipelines.text.chat_template import render
+from ovbench.pipelines.text.conversation import answer_message, first_question
 from ovbench.pipelines.text.prompting import Prompting
-from ovbench.pipelines.text.run import answer_message, first_question
 from ovbench.schema.case import Formatting, Message
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import parse_plan
