@@ -36,6 +36,8 @@ class TurnInput(Frozen):
     """The tools that it gets with them, as JSON text."""
     text: str | None = None
     """The text that VLMPipeline or a completions endpoint gets in place of ids. Either may add a BOS."""
+    ending: str | None = None
+    """The input's last few tokens as text, from a server that has a tokenizer. They may open a thought."""
     as_written: "TurnInput | None" = None
     """The plain input, where this one starts with a new number in each trial to defeat a server's cache."""
 

@@ -28,6 +28,7 @@ class Slo(Frozen):
     """A service level objective. A request is good if it completes within every limit that is set."""
 
     ttft_ms: float | None = None
+    first_answer_ms: float | None = None
     tpot_ms: float | None = None
     e2e_ms: float | None = None
     attainment: float = 0.99
@@ -110,9 +111,22 @@ class Request(Frozen):
     end_token_at: int | None = None
     """The number of tokens up to and including the first end token."""
     answer: str = ""
-    """The text, up to `end_token_at` where that is known."""
+    """The text after any thought, up to `end_token_at` where that is known."""
     cut_for_repeating: bool = False
     """Whether the server ended it because one token kept repeating."""
+    thought: str = ""
+    thinking_tokens: int | None = None
+    """The tokens before the answer's first, as in `Output`. It is None in formats 1 and 2."""
+    thinking_estimated: bool = False
+    hidden_tokens: int = 0
+    """The tokens that a server wrote before its first chunk, and never sent. No step holds them."""
+    answered_ms: float | None = None
+    """When the answer began, if there was thought before it or the first token is unseen."""
+
+    @property
+    def is_only_thought(self) -> bool:
+        """Whether the model thought, and never came to an answer."""
+        return bool(self.thinking_tokens) and self.answered_ms is None
 
 
 class LoadTest(Frozen):
@@ -128,5 +142,7 @@ class LoadTest(Frozen):
     client_lags_ms: tuple[float, ...] = ()
     """Samples of how long the load generator itself kept a token or a request waiting."""
     length_forced_by: Forcing | None = None
+    max_new_tokens: tuple[int, ...] = ()
+    """The limit of each workload that was sent. It may have been raised, for a model that thinks."""
     server_cpu_s: float | None = None
     """The CPU time that a server on this machine used meanwhile, where its processes can be seen."""

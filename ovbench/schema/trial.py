@@ -94,9 +94,11 @@ class Exchange(Frozen):
     """
     first_token_time: FirstTokenTime = None
     first_answer_ms: float | None = None
-    """When the first chunk of the answer came, if there was thought before it."""
+    """When the answer's first chunk came, if there was thought before it or the first token is unseen."""
     hidden_tokens: int = 0
-    """The tokens of thought that the server counted but did not send. No step holds them."""
+    """The tokens of thought, or its opening marks, that the server never sent. No step holds them."""
+    thinking_estimated: bool = False
+    """Whether the chunks do not show at which token the answer began."""
     server_cpu_s: float | None = None
     """The CPU time of a server on this machine whose processes could be seen."""
 

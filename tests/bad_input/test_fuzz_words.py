@@ -154,7 +154,8 @@ def test_streams(data):
     with may_be_refused(ServerError):
         generation = read(*enumerate(data.splitlines(keepends=True), start=1))
         assert list(generation.step_times_ms) == sorted(generation.step_times_ms)
-        assert sum(generation.step_tokens) in (0, generation.outputs[0].token_count)
+        sent_tokens = generation.outputs[0].token_count - generation.exchange.hidden_tokens
+        assert sum(generation.step_tokens) in (0, sent_tokens)
         (row,) = analyse(stored([(case(), workload(), generation)])).rows
         json.dumps(row.values, allow_nan=False)
 

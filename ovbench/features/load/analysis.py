@@ -74,12 +74,23 @@ KEYS = (
     "connect_p99_ms",
     "counts_estimated",
     "steps_estimated",
+    "thinking_estimated",
 )
 """The keys that this feature gives to rows, beside those of its metrics."""
 # What a line of trials.csv takes from its row, its trial and its request.
 _ROW_COLUMNS = ("host", "case", "label", "device", "mode", "max_new_tokens", "concurrency", "rate", "speed")
 _TRIAL_COLUMNS = {"process_id", "round", "phase", "started_at"}
-_REQUEST_COLUMNS = {"outcome", "error", "due_ms", "sent_ms", "input_tokens", "output_tokens", "cache"}
+_REQUEST_COLUMNS = {
+    "outcome",
+    "error",
+    "due_ms",
+    "sent_ms",
+    "input_tokens",
+    "output_tokens",
+    "thinking_tokens",
+    "cache",
+}
+_SLO_NAMES = {"ttft_ms": "TTFT", "first_answer_ms": "the answer's start", "tpot_ms": "TPOT", "e2e_ms": "E2E"}
 
 
 @dataclass(eq=False, kw_only=True)
@@ -106,6 +117,11 @@ class LoadRow(Row):
         for test in self.tests:
             requests += [request for request in test.requests if request.outcome in outcomes]
         return requests
+
+    @property
+    def unanswered(self) -> list[Request]:
+        """The completed requests that brought nothing but thought."""
+        return [request for request in self.requests("completed") if request.is_only_thought]
 
     @property
     def replayed(self) -> list[tuple[Arrival, Request]]:
@@ -174,11 +190,26 @@ def build_load_rows(stored: Stored) -> list[LoadRow]:
             load=load,
             workloads=[record.workloads[workload_id] for workload_id in load.workload_ids],
         )
+        row.workloads = _with_limits_as_sent(row)
         row.values = _row_values(row, names[case_id])
         rows.append(row)
     for curve in curves(rows):
         _mark_highest_within_slo(curve)
     return rows
+
+
+def _with_limits_as_sent(row: LoadRow) -> Sequence[Workload]:
+    """Give the workloads that have the default limit the one that was sent, which leaves room for thought."""
+    limits = row.tests[0].max_new_tokens if row.tests else ()
+    workloads = []
+    for index, workload in enumerate(row.workloads):
+        if limits and workload.has_default_length:
+            # A short level does not reach every workload.
+            limit = limits[index] if index < len(limits) else max(limits)
+            workloads.append(workload.model_copy(update={"max_new_tokens": limit}))
+        else:
+            workloads.append(workload)
+    return workloads
 
 
 def load_rows(analysed: Analysed) -> list[LoadRow]:
@@ -222,8 +253,7 @@ def slo_text(slo: Mapping[str, float]) -> str:
     limits = []
     for key, limit_ms in slo.items():
         if key != "attainment":
-            latency = key.removesuffix("_ms").upper()
-            limits.append(f"{latency} within {limit_ms:,g} ms")
+            limits.append(f"{_SLO_NAMES[key]} within {limit_ms:,g} ms")
     return f"{' and '.join(limits)} for {100 * slo['attainment']:g}% of the requests"
 
 
@@ -298,6 +328,8 @@ def _traffic_name(workloads: Sequence[Workload]) -> str:
     name += f" out={lengths[0]}"
     if len(lengths) > 1:
         name += f"-{lengths[-1]}"
+    if first.thinking is not None:
+        name += " thinking on" if first.thinking else " thinking off"
     if first.mode == "eos":
         name += " eos"
     return name
@@ -343,6 +375,7 @@ def _how_measured(row: LoadRow) -> Values:
         "cache": _cache_state(completed),
         "counts_estimated": any(request.counts_estimated for request in completed),
         "steps_estimated": any(request.steps_estimated for request in unmarked),
+        "thinking_estimated": any(request.thinking_estimated for request in completed),
         "warnings": [],
         "answer": completed[0].answer if completed else None,
     }

@@ -19,12 +19,12 @@ from ovbench.features.servers.analysis import (
 )
 from ovbench.pipelines.text.broken import broken_output
 from ovbench.pipelines.text.findings import BROKEN_OUTPUT, PREFIX_CACHE_HIT, SCHEMA_REMEDY, SHORT_OUTPUT
+from ovbench.pipelines.text.streams import BURST_GAP_MS
+from ovbench.pipelines.text.thinking_findings import UNFINISHED_THINKING
 from ovbench.schema.finding import Finding, Severity
 from ovbench.schema.load import Request
 from ovbench.schema.text import shell_line
 from ovbench.schema.trial import Output
-
-_BURST_GAP_MS = 0.25
 
 
 def broken_answers(curve: Sequence[LoadRow]) -> Iterator[Finding]:
@@ -54,12 +54,32 @@ def _answer_faults(row: LoadRow) -> list[str]:
             token_count=request.output_tokens or 0,
             finish_reason="length",
             end_token_at=request.end_token_at,
-            text=request.answer,
+            text=request.thought + request.answer,
             answer=request.answer,
+            thought=request.thought,
+            thinking_tokens=request.thinking_tokens,
         )
         if fault := broken_output(output):
             faults.append(fault)
     return faults
+
+
+def unfinished_thinking(curve: Sequence[LoadRow]) -> Iterator[Finding]:
+    """Report the requests that brought thought and no answer. In fixed mode that is to be expected."""
+    rows = [row for row in curve if row.unanswered]
+    if not rows:
+        return
+    levels = level_names(rows, lambda row: f"{len(row.unanswered):,} of {row['completed']:,} requests")
+    message = f"The model only thought, and gave no answer, at {levels}. The wait for the answer omits those."
+    if rows[0]["mode"] == "eos":
+        yield UNFINISHED_THINKING.about(rows, message)
+        return
+    slo = rows[0].load.slo
+    severity: Severity = "warning" if slo and slo.first_answer_ms else "info"
+    remedy = "To measure the wait for the answer, use --mode eos."
+    if rows[0]["speed"]:
+        remedy = "The trace sets the lengths, so trust TTFT and TPOT, and set no limit on first_answer."
+    yield UNFINISHED_THINKING.with_severity(severity).about(rows, message, remedy)
 
 
 def cut_answers(curve: Sequence[LoadRow]) -> Iterator[Finding]:
@@ -69,7 +89,7 @@ def cut_answers(curve: Sequence[LoadRow]) -> Iterator[Finding]:
         return
     levels = level_names(rows, lambda row: f"{len(_cut_requests(row)):,} of {row['completed']:,} answers")
     example = _cut_requests(rows[0])[0]
-    yield repetition_cut(rows, levels, example.answer)
+    yield repetition_cut(rows, levels, example.answer or example.thought)
 
 
 def _cut_requests(row: LoadRow) -> list[Request]:
@@ -88,7 +108,7 @@ def _came_in_bursts(row: LoadRow) -> bool:
     if row["clock"] != "client" or median_gap_ms is None:
         return False
     has_enough_gaps = "itl_p90_ms" not in row["too_few_samples"]
-    return has_enough_gaps and median_gap_ms < _BURST_GAP_MS
+    return has_enough_gaps and median_gap_ms < BURST_GAP_MS
 
 
 def short_answers(curve: Sequence[LoadRow]) -> Iterator[Finding]:

@@ -32,7 +32,6 @@ from ovbench.report.charts.timeline import Trace, timeline_chart
 from ovbench.schema.load import LoadTest, Request
 
 _THROUGHPUT = Metric("total_tok_s", "Throughput of all requests", "tokens/s", "higher")
-_LATENCIES = [metric_of(key) for key in ("ttft_p50_ms", "tpot_p50_ms", "ttft_p99_ms", "tpot_p99_ms")]
 _WAIT = Metric("ttft_ms", "First token of each request, from when it was due", "ms", "lower")
 _CACHE_USE = Metric("", "KV cache in use", "share")
 _LEVEL_UNITS = {
@@ -63,7 +62,7 @@ def load_chart(rows: Sequence[LoadRow], caption: str) -> Chart | None:
     peak_tok_s = max(row["total_tok_s"] for row in rows)
     title = f"Under load, throughput reaches {_THROUGHPUT.show(peak_tok_s)} tokens/s"
     figure = new_figure(title, [caption, " ".join(notes)], body_in=6.0, legend=legend)
-    for axes, metric in zip(figure.subplots(2, 2, sharex=True).flat, _LATENCIES, strict=True):
+    for axes, metric in zip(figure.subplots(2, 2, sharex=True).flat, _latencies(rows), strict=True):
         for series, curve in enumerate(shown_curves):
             _draw_curve(axes, curve, metric.key, series, has_labels=has_labels)
         limit_ms = limits_ms.get(metric.key, 0)
@@ -71,6 +70,15 @@ def load_chart(rows: Sequence[LoadRow], caption: str) -> Chart | None:
             axes.axhline(limit_ms, **LIMIT_LINE)
         _set_up_panel(axes, metric, peak_tok_s, highest_ms=max(_highest(rows, metric.key), limit_ms))
     return Chart(title, figure, least_body_in=4.2)
+
+
+def _latencies(rows: Sequence[LoadRow]) -> list[Metric]:
+    """Choose the panels' metrics. Where a model thinks and then answers, the wait is that for the answer."""
+    wait = "ttft"
+    if any(row["thinking_tokens"] and row["first_answer_p50_ms"] for row in rows):
+        wait = "first_answer"
+    keys = (f"{wait}_p50_ms", "tpot_p50_ms", f"{wait}_p99_ms", "tpot_p99_ms")
+    return [metric_of(key) for key in keys]
 
 
 def _highest(rows: Sequence[LoadRow], key: str) -> float:
@@ -83,8 +91,8 @@ def _slo_limits_to_draw(rows: Sequence[LoadRow]) -> dict[str, float]:
     if not slo or any(row["slo"] != slo for row in rows):
         return {}
     limits_ms = {}
-    for metric in _LATENCIES:
-        latency = metric.key.partition("_")[0]
+    for metric in _latencies(rows):
+        latency, _, _ = metric.key.rsplit("_", 2)
         limit_ms = slo.get(f"{latency}_ms", 0)
         if 0 < limit_ms < _FAR_LIMIT_RATIO * _highest(rows, metric.key):
             limits_ms[metric.key] = limit_ms

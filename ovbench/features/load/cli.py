@@ -47,7 +47,8 @@ _LOAD = (
     ),
     Option(
         "slo",
-        "Limits for a good request, such as ttft=500ms,tpot=50ms,e2e=10s.",
+        "Limits for a good request, such as ttft=500ms,tpot=50ms,e2e=10s. "
+        "first_answer limits the wait until a model's thought is over.",
         metavar="KEY=TIME",
         is_list=True,
         is_repeatable=True,

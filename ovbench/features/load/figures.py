@@ -25,6 +25,7 @@ _OVERRUN_RATIO = 1.1
 _GROWTH_RATIO = 1.5
 _LATENCIES = {
     "ttft": "Time to first token",
+    "first_answer": "Time to the answer",
     "tpot": "Time per output token",
     "itl": "Gap between steps",
     "e2e": "Whole request",
@@ -77,6 +78,9 @@ def level_figures(load: Load, tests: Sequence[LoadTest]) -> dict[str, Any]:
     dropped = [request for request in requests if request.outcome == "dropped"]
     input_lengths = [request.input_tokens for request in completed if request.input_tokens is not None]
     output_lengths = [request.output_tokens or 0 for request in completed]
+    thought_lengths = [
+        request.thinking_tokens for request in completed if request.thinking_tokens is not None
+    ]
     wall_s = sum(test.wall_ms for test in tests) / 1000
     in_flight_s = sum(ended_ms - sent_ms for sent_ms, ended_ms in _times_in_flight(requests)) / 1000
     overloaded = None
@@ -91,6 +95,7 @@ def level_figures(load: Load, tests: Sequence[LoadTest]) -> dict[str, Any]:
         "mean_in_flight": _per_second(in_flight_s, wall_s),
         "input_tokens": _mean(input_lengths),
         "output_tokens": _mean(output_lengths),
+        "thinking_tokens": _mean(thought_lengths),
         "completed_rps": _per_second(len(completed), wall_s),
         "total_tok_s": _per_second(sum(output_lengths), wall_s),
         **_latency_figures(load, completed),
@@ -103,7 +108,7 @@ def level_figures(load: Load, tests: Sequence[LoadTest]) -> dict[str, Any]:
 
 
 def latencies_ms(load: Load, request: Request) -> dict[str, float | None]:
-    """Return a request's `ttft_ms`, `tpot_ms` and `e2e_ms`, with None for any that cannot be told."""
+    """Return a request's latencies by their keys, with None for any that it lacks or that cannot be told."""
     # An open loop counts from the scheduled arrival, so that a request that had to wait shows it.
     start_ms = request.due_ms
     if load.concurrency and request.sent_ms is not None:
@@ -111,7 +116,17 @@ def latencies_ms(load: Load, request: Request) -> dict[str, float | None]:
     ttft_ms = None
     if request.step_times_ms and request.first_token_time != "unseen":
         ttft_ms = request.step_times_ms[0] - start_ms
-    return {"ttft_ms": ttft_ms, "tpot_ms": _tpot_ms(request), "e2e_ms": request.ended_ms - start_ms}
+    first_answer_ms = None
+    if request.answered_ms is not None:
+        first_answer_ms = request.answered_ms - start_ms
+    elif request.thinking_tokens == 0:
+        first_answer_ms = ttft_ms
+    return {
+        "ttft_ms": ttft_ms,
+        "first_answer_ms": first_answer_ms,
+        "tpot_ms": _tpot_ms(request),
+        "e2e_ms": request.ended_ms - start_ms,
+    }
 
 
 def samples_needed(percent: int) -> int:
@@ -122,7 +137,8 @@ def samples_needed(percent: int) -> int:
 def _tpot_ms(request: Request) -> float | None:
     """Return the mean time for each token after the first step, or None if the answer came all at once."""
     times_ms = request.step_times_ms
-    later_tokens = (request.output_tokens or 0) - (request.first_step_tokens or 1)
+    sent_tokens = (request.output_tokens or 0) - request.hidden_tokens
+    later_tokens = sent_tokens - (request.first_step_tokens or 1)
     if len(times_ms) < 2 or later_tokens <= 0:
         return None
     went_to_a_server = request.connect_ms is not None
@@ -165,7 +181,7 @@ def _latency_figures(load: Load, completed: Sequence[Request]) -> dict[str, Any]
 
 def _latency_samples(load: Load, completed: Sequence[Request]) -> dict[str, list[float]]:
     """Return each latency's sorted samples in ms: one for each request, or for `itl` one for each gap."""
-    samples: dict[str, list[float]] = {"ttft": [], "tpot": [], "e2e": [], "itl": []}
+    samples: dict[str, list[float]] = {"ttft": [], "first_answer": [], "tpot": [], "e2e": [], "itl": []}
     for request in completed:
         for key, latency_ms in latencies_ms(load, request).items():
             if latency_ms is not None:
@@ -253,11 +269,15 @@ def _slo_figures(
 def _is_within_slo(load: Load, slo: Slo, request: Request) -> bool:
     """Tell whether a request completed within every limit.
 
-    An answer that came all at once has no TPOT to miss. One without a token has missed its TTFT.
+    An answer that came all at once has no TPOT to miss. One without a token has missed its TTFT, and one
+    that only thought has missed `first_answer`.
     """
-    if request.outcome != "completed" or not request.step_times_ms:
+    has_tokens = bool(request.step_times_ms or request.hidden_tokens)
+    if request.outcome != "completed" or not has_tokens:
         return False
     latencies = latencies_ms(load, request)
+    if slo.first_answer_ms and latencies["first_answer_ms"] is None:
+        return False
     return all((latencies[key] or 0) <= limit_ms for key, limit_ms in slo.limits_ms.items())
 
 

@@ -82,6 +82,7 @@ def load_findings(rows: Sequence[LoadRow]) -> Iterator[Finding]:
         _dropped_requests,
         answer_findings.broken_answers,
         answer_findings.cut_answers,
+        answer_findings.unfinished_thinking,
         # What the client and its machine added to the figures.
         _client_behind,
         _noisy_machine,
@@ -183,7 +184,8 @@ def _client_behind(curve: Sequence[LoadRow]) -> Iterator[Finding]:
 
 def _signs_of_client_lag(row: LoadRow) -> list[str]:
     """Give a phrase for each sign that the load generator fell behind at this level."""
-    ttft_ms = row["ttft_p50_ms"] or 0
+    # Where the first token is unseen, a delay is a part of the first wait that is known.
+    ttft_ms = row["ttft_p50_ms"] or row["first_answer_p50_ms"] or row["e2e_p50_ms"] or 0
     token_ms = row["tpot_p50_ms"] or ttft_ms
     lag_ms = row["client_lag_p99_ms"] or 0
     send_delay_ms = row["send_delay_p99_ms"] or 0

@@ -30,7 +30,8 @@ _DEFAULT_REQUESTS_PER_USER = 4
 _DEFAULT_ARRIVALS = 50
 _MS_PER_DAY = 86_400_000
 _SLO_LIMIT = re.compile(
-    r"(?P<latency>ttft|tpot|e2e)(?:[_-]ms)?(?:<=|[=:<])(?P<number>\d+(?:\.\d+)?)(?P<unit>ms|s)?"
+    r"(?P<latency>ttft|first[_-]answer|tpot|e2e)(?:[_-]ms)?"
+    r"(?:<=|[=:<])(?P<number>\d+(?:\.\d+)?)(?P<unit>ms|s)?"
 )
 InFlight = Annotated[Count, Field(le=MAX_SEQUENCES)]
 
@@ -39,11 +40,14 @@ def _parse_slo_limit(text: object) -> tuple[str, float]:
     """Turn a limit such as "e2e=2s" into a field of `Slo` and its value: ("e2e_ms", 2000.0)."""
     match = _SLO_LIMIT.fullmatch(str(text).replace(" ", "").lower())
     if not match or float(match["number"]) == 0:
-        raise ValueError("should name ttft, tpot or e2e with a time above zero, such as ttft=500ms or e2e=2s")
+        raise ValueError(
+            "should name ttft, first_answer, tpot or e2e with a time above zero, such as ttft=500ms or e2e=2s"
+        )
     limit_ms = float(match["number"])
     if match["unit"] == "s":
         limit_ms *= 1000
-    return f"{match['latency']}_ms", limit_ms
+    latency = match["latency"].replace("-", "_")
+    return f"{latency}_ms", limit_ms
 
 
 class LoadPlan(Frozen):

@@ -47,7 +47,7 @@ def load_tables(analysed: Analysed) -> list[Table]:
 
     tables = [make_table(name_columns + _throughput_columns(rows), rows)]
     if any(row["completed"] for row in rows):
-        tables.append(make_table(name_columns + _latency_columns(), rows))
+        tables.append(make_table(name_columns + _latency_columns(rows), rows))
     return tables
 
 
@@ -63,9 +63,11 @@ def _throughput_columns(rows: Sequence[LoadRow]) -> list[Column[LoadRow]]:
         _figure_column("dropped", "dropped"),
         _figure_column("in", "input_tokens"),
         _figure_column("out", "output_tokens"),
-        _figure_column("req/s", "completed_rps"),
-        _figure_column("total tok/s", "total_tok_s"),
     ]
+    if any_has(rows, "thinking_tokens"):
+        columns.append(_figure_column("thought", "thinking_tokens"))
+    columns.append(_figure_column("req/s", "completed_rps"))
+    columns.append(_figure_column("total tok/s", "total_tok_s"))
     if any(row["kv_cache_peak_share"] is not None for row in rows):
         columns.append(_figure_column("KV peak", "kv_cache_peak_share"))
     # A smaller share of a larger cache is no saving, so the sizes are shown where they differ.
@@ -81,9 +83,12 @@ def _throughput_columns(rows: Sequence[LoadRow]) -> list[Column[LoadRow]]:
     return columns
 
 
-def _latency_columns() -> list[Column[LoadRow]]:
+def _latency_columns(rows: Sequence[LoadRow]) -> list[Column[LoadRow]]:
+    headings = _LATENCY_HEADINGS
+    if any_has(rows, "thinking_tokens"):
+        headings = {"first_answer": "answer ms"} | headings
     columns = []
-    for latency, heading in _LATENCY_HEADINGS.items():
+    for latency, heading in headings.items():
         for percent in (50, 99):
             columns.append(_figure_column(f"{heading} p{percent}", f"{latency}_p{percent}_ms"))
     return columns
@@ -111,6 +116,8 @@ def _is_estimated(row: LoadRow, key: str) -> bool:
     """Tell whether a figure rests on token counts that a server did not give exactly."""
     if key in ("output_tokens", "total_tok_s"):
         return bool(row["counts_estimated"])
+    if key == "thinking_tokens":
+        return bool(row["thinking_estimated"] or (row["counts_estimated"] and row[key]))
     if key.startswith("tpot"):
         return bool(row["counts_estimated"] or row["steps_estimated"])
     return False
@@ -150,12 +157,19 @@ def load_legend(analysed: Analysed) -> str:
         "In, out: mean tokens of a request. Total tok/s: output tokens of completed requests over the whole "
         "level, prefill included. Gap: between one request's tokens. Whole: from start to end, or E2E."
     )
+    if any_has(rows, "thinking_tokens"):
+        sentences.append(
+            "Thought: the part of out that came before the answer. Answer: the wait for its first token, "
+            "among the requests that came to one."
+        )
+    if any(_hides_thought(row) for row in rows):
+        sentences.append("TTFT is unknown where the server hides the thought.")
     distinct_slos = dict.fromkeys(slo_text(row["slo"]) for row in rows if row["slo"])
     if distinct_slos:
         sentences.append(f"SLO: {'; '.join(distinct_slos)}. Good: completed within it.")
     if any_has(rows, "too_few_samples"):
         sentences.append("*: too few samples for this percentile.")
-    if any_has(rows, "counts_estimated") or any_has(rows, "steps_estimated"):
+    if any(any_has(rows, key) for key in ("counts_estimated", "steps_estimated", "thinking_estimated")):
         sentences.append("~: estimated, since the server sent no counts or several tokens in a chunk.")
     if any_has(rows, "warnings"):
         sentences.append("!: a warning or error concerns this row.")
@@ -187,7 +201,10 @@ def _curve_in_words(curve: Sequence[LoadRow], all_rows: Sequence[LoadRow]) -> st
     name = with_marks(_curve_or_case_name(curve[0], all_rows), condition_marks(curve[0]))
     peak = max(curve, key=lambda row: row["total_tok_s"])
     throughput = metric_of("total_tok_s").show(peak["total_tok_s"])
-    sentence = f"Under load, {name} reached {throughput} tokens/s in all, at {peak['level']}"
+    sentence = f"Under load, {name} "
+    if any_has(curve, "thinking_tokens"):
+        sentence += f"{_wait_for_answer_in_words(curve)}. It "
+    sentence += f"reached {throughput} tokens/s in all, at {peak['level']}"
     if peak["rate"] and not peak["overloaded"] and peak["completed"] == peak["requests"]:
         sentence += ", which is all that was asked of it"
     if peak["speed"]:
@@ -201,6 +218,26 @@ def _curve_in_words(curve: Sequence[LoadRow], all_rows: Sequence[LoadRow]) -> st
     elif peak["slo"]:
         sentence += "; the SLO cannot be judged, since the server does not show TTFT"
     return f"{sentence}."
+
+
+def _wait_for_answer_in_words(curve: Sequence[LoadRow]) -> str:
+    """Say how long the answer took to start, at the lightest and the heaviest level that came to one."""
+    key = "first_answer_p50_ms"
+    answered = [row for row in curve if row[key] is not None]
+    if not answered:
+        return "only thought, and never came to an answer"
+    waits = []
+    for row in dict.fromkeys((answered[0], answered[-1])):
+        waits.append(f"{metric_of(key).show(row[key])} ms at {row['level']}")
+    words = f"thought first, and began its answer after a median of {' and '.join(waits)}"
+    if any(row.unanswered for row in curve):
+        words += ", where it came to one"
+    return words
+
+
+def _hides_thought(row: LoadRow) -> bool:
+    completed = row.requests("completed")
+    return any(request.hidden_tokens and request.first_token_time == "unseen" for request in completed)
 
 
 def _analyse(analysed: Analysed, stored: Stored) -> Analysed:

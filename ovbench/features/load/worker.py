@@ -146,6 +146,8 @@ class LoadGenerator:
         last_end_ms = max(request.ended_ms for request in requests)
         first_workload, _ = self._mix[0]
         length_forced_by = gauges.forcing if first_workload.mode == "fixed" else None
+        first_flights = self._flights[: len(self._load.workload_ids)]
+        limits = [flight.workload.max_new_tokens for _, flight in first_flights]
         return LoadTest(
             requests=tuple(requests),
             wall_ms=max(_ms(self._span_s), last_end_ms),
@@ -153,6 +155,7 @@ class LoadGenerator:
             kv_cache_use=tuple(kv_cache_use),
             client_lags_ms=tuple(map(_ms, gauges.client_lags_s)),
             length_forced_by=length_forced_by,
+            max_new_tokens=() if self._load.trace else tuple(limits),
             server_cpu_s=gauges.server_cpu_s,
         )
 
@@ -231,11 +234,15 @@ class LoadGenerator:
         sent_ms = None
         if flight.sent_s is not None:
             sent_ms = self._since_start_ms(flight.sent_s)
+        answered_ms = None
+        if flight.answered_s is not None:
+            answered_ms = self._since_start_ms(flight.answered_s)
         fields = {name: value for name, value in vars(flight).items() if name in Request.model_fields}
         fields |= {
             "workload": index % len(self._load.workload_ids),
             "due_ms": _ms(due_s),
             "sent_ms": sent_ms,
+            "answered_ms": answered_ms,
             "ended_ms": self._since_start_ms(flight.ended_s),
             "step_times_ms": [self._since_start_ms(clock_s) for clock_s in flight.step_times_s],
         }

@@ -309,10 +309,15 @@ def _row_values(row: SpeedRow) -> Values:
     local_keys += [metric.key for metric in PROCESS_METRICS]
     reasons = dict.fromkeys(local_keys, "a server does not report it")
     reasons["tokenize_ms"] = "the server does it, within the time to first token"
-    if any(exchange.first_token_time == "unseen" for exchange in _exchanges(row)):
-        reasons |= dict.fromkeys(("ttft_ms", "tpot_ms"), "the server does not tell when the first token came")
+    unseen = [exchange for exchange in _exchanges(row) if exchange.first_token_time == "unseen"]
+    if unseen:
+        reason = "the server does not tell when the first token came"
+        if unseen[0].hidden_tokens:
+            reason = "the server hides the thought, and with it the first token"
+        reasons |= dict.fromkeys(("ttft_ms", "prefill_tok_s", "tpot_ms", "decode_tok_s"), reason)
     has_gaps = all(gaps_ms(sample.generation) for sample in row.samples)
-    if not has_gaps and (row["output_tokens"] or 0) > 1:
+    has_steps = all(sample.generation.step_times_ms for sample in row.samples)
+    if has_steps and not has_gaps and (row["output_tokens"] or 0) > 1:
         reasons |= dict.fromkeys(("itl_p50_ms", "itl_p99_ms"), "the server's chunks were not single tokens")
     return {"null_reasons": null_reasons(row, reasons)}
 

@@ -24,11 +24,13 @@ from ovbench.features.servers.scoring import EchoedText, EchoScorer, ForcingScor
 from ovbench.features.servers.server import Server
 from ovbench.features.servers.sizing import characters_for, filler_text
 from ovbench.features.servers.stream import Reply
+from ovbench.features.servers.thinking import may_have_special_marks, with_special_marks
 from ovbench.features.servers.tool_check import ToolCheck
 from ovbench.pipelines.text.prompting import abridged, check_context
 from ovbench.pipelines.text.protocols import LogitSource, Scorer, Submitter
 from ovbench.pipelines.text.rules import why_workload_is_impossible
 from ovbench.pipelines.text.streams import hides_its_end
+from ovbench.pipelines.text.thought import PROMPT_END_TOKENS
 from ovbench.pipelines.text.tools import refuse_tools_without_template
 from ovbench.schema.backend import Backend, Demand, TextSink, TurnInput
 from ovbench.schema.base import content_id
@@ -105,8 +107,10 @@ class ServerBackend:
         # llama-server's chat endpoint drops a special token before it looks for stops.
         chat_would_miss_stops = served.kind == "llama-server" and workload.stop_tokens
         if has_length or workload.max_input_tokens or chat_would_miss_stops:
-            return TurnInput(token_ids=ids, templated=not workload.formatting.raw, made_up=prepared.made_up)
-        return _text_prompt(workload, messages, ids)
+            prompt = TurnInput(token_ids=ids, templated=not workload.formatting.raw, made_up=prepared.made_up)
+        else:
+            prompt = _text_prompt(workload, messages, ids)
+        return prompt.model_copy(update={"ending": self.decode(ids[-PROMPT_END_TOKENS:])})
 
     def load(self, demand: Demand) -> None:
         """Get ready for the trials. The server has loaded its model already."""
@@ -132,7 +136,9 @@ class ServerBackend:
 
         # An answer of fixed length runs past its end token, and the server does not say where that was.
         if self._end_finder and hides_its_end(generation) and generation.outputs[0].token_ids:
-            generation = self._end_finder.mark_end(generation, workload, reply.pieces)
+            generation = self._end_finder.mark_end(generation, workload, reply)
+        if may_have_special_marks(generation, reply.pieces):
+            generation = with_special_marks(generation, reply.pieces, prepared.token_ids, self._server)
         if request.kind == "ollama":
             generation = self._with_counted_prompt(generation, workload, prepared)
         assert generation.exchange

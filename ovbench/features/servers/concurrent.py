@@ -19,10 +19,12 @@ import aiohttp
 import httpx
 
 from ovbench.features.servers.connection import ServerError
+from ovbench.features.servers.pieces import Piece
 from ovbench.features.servers.processes import cpu_s, cpu_s_since, server_processes
 from ovbench.features.servers.requests import FORCING, ServerRequest, forcing, new_salt
 from ovbench.features.servers.server import Server
 from ovbench.features.servers.stream import Reply
+from ovbench.features.servers.thinking import may_have_special_marks, with_special_marks
 from ovbench.pipelines.text.protocols import Flight, Gauges
 from ovbench.schema.address import Address
 from ovbench.schema.description import Description
@@ -57,6 +59,8 @@ class ServerSubmitter:
         self._streams: dict[Flight, asyncio.Task[None]] = {}
         self._watchers: list[asyncio.Task[None]] = []
         self._ended: list[Flight] = []
+        self._undivided: dict[Flight, tuple[Generation, list[Piece]]] = {}
+        """The replies whose ids may show a thought. To ask the server at once would add to its load."""
         self._gauges = Gauges("client")
         self._processes = server_processes(server.connection.address)
         self._server_cpu_at_start_s: float | None = None
@@ -100,6 +104,9 @@ class ServerSubmitter:
         # Cancelled streams have yet to hang up, or the server would go on working for them.
         if pending := asyncio.all_tasks(self._loop):
             self._loop.run_until_complete(asyncio.wait(pending))
+        for flight, (generation, pieces) in self._undivided.items():
+            _copy_thought(flight, with_special_marks(generation, pieces, flight.prompt_end_ids, self._server))
+        self._undivided = {}
         gauges = self._gauges
         self._gauges = Gauges("client")
         self._watchers = []
@@ -154,7 +161,10 @@ class ServerSubmitter:
                     if not data:
                         break
                     reply.feed(data, now_ms())
-                _complete_flight(flight, flight.sent_s or begun_s, reply.generation(now_ms()))
+                generation = reply.generation(now_ms())
+                _complete_flight(flight, flight.sent_s or begun_s, generation)
+                if may_have_special_marks(generation, reply.pieces):
+                    self._undivided[flight] = (generation, reply.pieces)
         except aiohttp.ClientConnectorError as error:
             raise connection.failure(ConnectionRefusedError(str(error.os_error))) from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
@@ -213,9 +223,24 @@ def _complete_flight(flight: Flight, sent_s: float, generation: Generation) -> N
     if output.token_ids is not None:
         flight.token_ids = list(output.token_ids)
     flight.end_token_at = output.end_token_at
-    flight.answer = output.answer or output.text
+    flight.hidden_tokens = exchange.hidden_tokens
+    _copy_thought(flight, generation)
     flight.cut_for_repeating = output.finish_reason == "repetition"
     flight.end(sent_s + generation.e2e_ms / 1000)
+
+
+def _copy_thought(flight: Flight, generation: Generation) -> None:
+    """Copy a reply's thought and answer into its flight, with the time at which the answer began."""
+    (output,) = generation.outputs
+    exchange = generation.exchange
+    assert exchange
+    flight.thought = output.thought
+    flight.answer = output.answer
+    flight.thinking_tokens = output.thinking_tokens
+    flight.thinking_estimated = exchange.thinking_estimated
+    flight.answered_s = None
+    if flight.sent_s is not None and exchange.first_answer_ms is not None:
+        flight.answered_s = flight.sent_s + exchange.first_answer_ms / 1000
 
 
 async def _new_session(address: Address) -> aiohttp.ClientSession:

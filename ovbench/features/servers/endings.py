@@ -8,10 +8,11 @@ import os
 from collections.abc import Sequence
 
 from ovbench.features.servers.connection import ServerError
+from ovbench.features.servers.pieces import Piece, divide_pieces
 from ovbench.features.servers.prompters import ServerPrompter
 from ovbench.features.servers.requests import new_salt
 from ovbench.features.servers.server import Server
-from ovbench.features.servers.stream import Piece
+from ovbench.features.servers.stream import Reply
 from ovbench.features.servers.wire import Chunk
 from ovbench.pipelines.text.checks.facts import MARKER
 from ovbench.schema.case import Workload
@@ -27,22 +28,22 @@ class EndFinder:
         self._stops_by_token: dict[int, bool] = {}
         self._ids_by_marker: dict[str, list[int]] = {}
 
-    def mark_end(self, generation: Generation, workload: Workload, pieces: Sequence[Piece]) -> Generation:
+    def mark_end(self, generation: Generation, workload: Workload, reply: Reply) -> Generation:
         """Split a forced output into its answer and its tail, with untimed requests.
 
-        `pieces` are the chunks of its stream. If a request fails, the generation is returned as it is.
+        If a request fails, the generation is returned as it is.
         """
         try:
-            return self._mark_end(generation, workload, pieces)
+            return self._mark_end(generation, workload, reply)
         except ServerError:
             # The timings do not depend on the split, and the report says that the end is unknown.
             return generation
 
-    def _mark_end(self, generation: Generation, workload: Workload, pieces: Sequence[Piece]) -> Generation:
+    def _mark_end(self, generation: Generation, workload: Workload, reply: Reply) -> Generation:
         (output,) = generation.outputs
         ids = output.token_ids or ()
         stop_ids = set(self._server.stop_tokens(workload))
-        end_id = self._first_end_token(ids, pieces)
+        end_id = self._first_end_token(ids, reply.pieces)
         if end_id is not None:
             stop_ids.add(end_id)
         answer_length = self._prompter.answer_length(ids, stop_ids, workload.stop_strings)
@@ -50,10 +51,14 @@ class EndFinder:
             answer_ids = ids[:answer_length]
             tail_ids = ids[answer_length:]
             hide_key = self._server.connection.credentials.hide_in_text
+            division = divide_pieces(self._pieces_of(answer_ids, reply.pieces), reply.prompt_end())
+            ended_in_thought = division.answer_start is None
             changes = {
                 "end_token_at": answer_length,
                 "end_token": hide_key(self._prompter.decode(answer_ids[-1:])),
-                "answer": hide_key(self._answer_text(answer_ids, pieces)),
+                "answer": hide_key(division.answer),
+                "thought": hide_key(division.thought),
+                "thinking_tokens": answer_length if ended_in_thought else output.thinking_tokens,
                 "tail": hide_key(self._prompter.decode(tail_ids)) or None,
             }
             output = output.model_copy(update=changes)
@@ -95,15 +100,18 @@ class EndFinder:
             self._stops_by_token[token] = choices[0].finish_reason == "stop"
         return self._stops_by_token[token]
 
-    def _answer_text(self, ids: Sequence[int], pieces: Sequence[Piece]) -> str:
-        """Join the content that came for these first tokens. The last chunk may hold later tokens too."""
-        answer = ""
-        tokens_joined = 0
+    def _pieces_of(self, ids: Sequence[int], pieces: Sequence[Piece]) -> list[Piece]:
+        """Return the chunks that came for these first tokens. The last is cut if it held later tokens too."""
+        kept: list[Piece] = []
+        tokens_kept = 0
         for piece in pieces:
-            if tokens_joined + len(piece.ids) > len(ids):
-                text_so_far = self._prompter.decode(ids[:tokens_joined])
+            if tokens_kept == len(ids):
+                break
+            if tokens_kept + len(piece.ids) > len(ids):
+                text_so_far = self._prompter.decode(ids[:tokens_kept])
                 remaining_text = self._prompter.decode(ids).removeprefix(text_so_far)
-                return answer + os.path.commonprefix([piece.content, remaining_text])  # noqa: RUF071
-            answer += piece.content
-            tokens_joined += len(piece.ids)
-        return answer
+                content = os.path.commonprefix([piece.content, remaining_text])  # noqa: RUF071
+                return [*kept, piece._replace(content=content)]
+            kept.append(piece)
+            tokens_kept += len(piece.ids)
+        return kept

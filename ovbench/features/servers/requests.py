@@ -96,6 +96,9 @@ def request_body(
     body |= _schema_fields(kind, workload, prepared)
     if kind == "vllm":
         body["return_token_ids"] = True
+    if kind == "llama-server":
+        # Each chunk then tells how many tokens there have been, including those that a parser swallowed.
+        body["timings_per_token"] = True
     return body
 
 

@@ -1,14 +1,26 @@
 """Work out when a server's tokens came, from the chunks of its stream and its total count of tokens.
 
 A step is a moment at which tokens arrived. A chunk may hold one token, several, or none.
+"Marks" are the tokens around a thought or a tool call, such as <think>. A server's parser swallows them, so
+they are counted and take time, but are in no chunk.
 """
 
 import itertools
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ovbench.pipelines.text.streams import BURST_GAP_MS
 from ovbench.schema.description import FirstTokenTime
 
+TEXT_BYTES_PER_TOKEN = 4
+MOST_OPENING_MARKS = 4
+"""No model takes more tokens to open its thought, or to write an empty one."""
+# Chunks that are longer than this on average are not single tokens.
+_MOST_BYTES_OF_A_TOKEN = 2 * TEXT_BYTES_PER_TOKEN
+_MOST_TOKENS_OF_A_NAME = 32
+# More tokens than this in one pause are not marks. The limit also keeps a false count from filling memory.
+_MOST_MARKS_IN_A_PAUSE = 64
 # OpenVINO Model Server's text trails its tokens by two.
 _FIRST_TEXT_AT_TOKEN = 3
 
@@ -18,10 +30,16 @@ class Arrival(NamedTuple):
 
     at_ms: float
     text_bytes: int
-    ids: int
-    """How many token ids came with it."""
+    tokens: int
+    """How many tokens it brought, by its ids or the server's running count. 0 if the server did not tell."""
     finishes: bool
     """Whether it gave a reason for the answer's end."""
+    position: int = 0
+    """The number of chunks before it."""
+    follows_marks: bool = False
+    """Whether it is the first chunk of a thought or a call that came in its own field, or the first after."""
+    call: int = 0
+    """The number of the tool call of which it holds a part, from 1."""
 
 
 class Steps(NamedTuple):
@@ -29,18 +47,33 @@ class Steps(NamedTuple):
 
     times_ms: tuple[float, ...]
     tokens: tuple[int, ...]
+    positions: tuple[int, ...]
+    """The position of each step's chunk. A mark has that of the chunk before it."""
     first_token_time: FirstTokenTime = None
     """For a server that holds text back: "marked" if the first step is the first token, else "unseen"."""
+    hidden_tokens: int = 0
+    """The tokens that were written before the first step, and never sent."""
+    is_counted: bool = False
+    """Whether the server told the tokens of each chunk."""
+
+    def tokens_before(self, position: int) -> int:
+        """Count the tokens that were written before the chunk at this position."""
+        steps = zip(self.positions, self.tokens, strict=True)
+        return self.hidden_tokens + sum(tokens for own_position, tokens in steps if own_position < position)
+
+
+def is_counted(arrivals: Sequence[Arrival], count: int) -> bool:
+    """Tell whether the server told in which chunk each of its `count` tokens came."""
+    return sum(arrival.tokens for arrival in arrivals) == count
 
 
 def steps_of(arrivals: Sequence[Arrival], count: int, *, stopped: bool) -> Steps:
-    """Share `count` tokens out among the chunks: by their ids, or one each, or else by their lengths.
+    """Share `count` tokens out among the chunks: as the server told, or one each, or else by their lengths.
 
     `stopped` means that the count may include an end token, which has no text.
     """
-    if sum(arrival.ids for arrival in arrivals) == count:
-        with_ids = [arrival for arrival in arrivals if arrival.ids]
-        return _steps(with_ids, [arrival.ids for arrival in with_ids])
+    if is_counted(arrivals, count):
+        return _counted_steps([arrival for arrival in arrivals if arrival.tokens])
 
     # Before the first text, an empty chunk only opens the stream. After it, it may be a special token.
     from_first_text = list(itertools.dropwhile(lambda arrival: not arrival.text_bytes, arrivals))
@@ -50,13 +83,118 @@ def steps_of(arrivals: Sequence[Arrival], count: int, *, stopped: bool) -> Steps
     if stopped:
         empty_finishes = [arrival for arrival in arrivals if arrival.finishes and not arrival.text_bytes]
         end_token = empty_finishes[:1]
+    if _holds_calls_back(with_text):
+        return _steps_with_whole_calls(with_text, count)
     for token_chunks in (with_text, with_text + end_token, with_special, with_special + end_token):
         if len(token_chunks) == count:
             return _steps(token_chunks, [1] * count)
 
-    if count > len(with_text):
-        return _steps_by_length(with_text + end_token, count)
-    return _steps_by_length(with_text, count)
+    if count <= len(with_text):
+        return _steps_by_length(with_text, count)
+    chunks = with_text + end_token
+    return _steps_between_marks(chunks, count) or _steps_by_length(chunks, count)
+
+
+def steps_after_hidden_thought(
+    arrivals: Sequence[Arrival], count: int, hidden_tokens: int, *, stopped: bool
+) -> Steps:
+    """Make the steps of an answer whose thought the server did not send. `arrivals` start at the answer."""
+    steps = Steps((), (), ())
+    if hidden_tokens < count:
+        steps = steps_of(arrivals, count - hidden_tokens, stopped=stopped)
+    if hidden_tokens > MOST_OPENING_MARKS or not steps.times_ms:
+        steps = steps._replace(first_token_time="unseen")
+    return steps._replace(hidden_tokens=hidden_tokens + steps.hidden_tokens)
+
+
+def _counted_steps(arrivals: Sequence[Arrival]) -> Steps:
+    steps = _steps_with_marks(arrivals, [arrival.tokens for arrival in arrivals])
+    first_token_time: FirstTokenTime = None
+    if arrivals[0].call and steps.tokens[0] > 1:
+        first_token_time = "unseen"
+    elif steps.tokens[0] == 1 and max(steps.tokens) > 1:
+        first_token_time = "marked"
+    return steps._replace(first_token_time=first_token_time, is_counted=True)
+
+
+def _holds_calls_back(arrivals: Sequence[Arrival]) -> bool:
+    """Tell whether tool calls came whole: at one moment each, or at one for the name and one for the rest."""
+    call_chunks = [arrival for arrival in arrivals if arrival.call]
+    if not call_chunks:
+        return False
+    moments = 1 + sum(1 for gap_ms in _gaps_ms(call_chunks) if gap_ms >= BURST_GAP_MS)
+    return moments <= 2 * call_chunks[-1].call
+
+
+def _steps_with_whole_calls(arrivals: Sequence[Arrival], count: int) -> Steps:
+    """Give the calls that were held back all the tokens that the text before them does not account for."""
+    if arrivals[0].call:
+        return _one_step(arrivals, count)
+    text_chunks = [arrival for arrival in arrivals if not arrival.call]
+    call_tokens = count - len(text_chunks)
+    if call_tokens < 1 or not _look_like_tokens(text_chunks):
+        return _steps_by_length(arrivals, count)
+    last_call = [arrival for arrival in arrivals if arrival.call][-1]
+    return _steps([*text_chunks, last_call], [1] * len(text_chunks) + [call_tokens])
+
+
+def _steps_between_marks(arrivals: Sequence[Arrival], count: int) -> Steps | None:
+    """Take each chunk for one token, and the other tokens for marks. Return None if that does not fit.
+
+    The pause before a chunk shows how many marks were written in it. The rest came before the first chunk.
+    """
+    if not any(arrival.follows_marks for arrival in arrivals):
+        return None
+    usual_gap_ms = statistics.median(_gaps_ms(arrivals) or [0])
+    if usual_gap_ms < BURST_GAP_MS or not _look_like_tokens(arrivals):
+        return None
+    spare_tokens = count - len(arrivals)
+    tokens = [1]
+    for arrival, gap_ms in zip(arrivals[1:], _gaps_ms(arrivals), strict=True):
+        marks = 0
+        if arrival.follows_marks:
+            marks = min(max(round(gap_ms / usual_gap_ms) - 1, 0), spare_tokens)
+        spare_tokens -= marks
+        tokens.append(1 + marks)
+
+    if arrivals[0].call:
+        # A call's first chunk waits for its whole name, which may be of any length.
+        tokens[0] += spare_tokens
+        return _steps_with_marks(arrivals, tokens) if spare_tokens <= _MOST_TOKENS_OF_A_NAME else None
+    most_marks = MOST_OPENING_MARKS if arrivals[0].follows_marks else 0
+    if spare_tokens > most_marks or spare_tokens >= len(arrivals):
+        return None
+    return _steps_with_marks(arrivals, tokens)._replace(hidden_tokens=spare_tokens)
+
+
+def _steps_with_marks(arrivals: Sequence[Arrival], tokens: Sequence[int]) -> Steps:
+    """Make steps of chunks and their tokens. Marks get steps of their own, spread over their pause."""
+    chunks = [arrivals[0]]
+    shares = [tokens[0]]
+    for (earlier, arrival), share in zip(itertools.pairwise(arrivals), tokens[1:], strict=True):
+        marks = 0
+        if arrival.follows_marks and share <= _MOST_MARKS_IN_A_PAUSE:
+            marks = share - 1
+        step_ms = (arrival.at_ms - earlier.at_ms) / share
+        for mark in range(1, marks + 1):
+            chunks.append(earlier._replace(at_ms=earlier.at_ms + mark * step_ms))
+            shares.append(1)
+        chunks.append(arrival)
+        shares.append(share - marks)
+    return _steps(chunks, shares)
+
+
+def _look_like_tokens(arrivals: Sequence[Arrival]) -> bool:
+    return statistics.median(arrival.text_bytes for arrival in arrivals) <= _MOST_BYTES_OF_A_TOKEN
+
+
+def _gaps_ms(arrivals: Sequence[Arrival]) -> list[float]:
+    return [later.at_ms - earlier.at_ms for earlier, later in itertools.pairwise(arrivals)]
+
+
+def _one_step(arrivals: Sequence[Arrival], count: int) -> Steps:
+    """Put all tokens into one step, where it is unknown at which token the first text was released."""
+    return _steps(arrivals[-1:], [count])._replace(first_token_time="unseen")
 
 
 def held_back_steps(arrivals: Sequence[Arrival], count: int, first_text: str, *, stop_strings: bool) -> Steps:
@@ -73,14 +211,18 @@ def held_back_steps(arrivals: Sequence[Arrival], count: int, first_text: str, *,
     if count == 1 or (starts_blank and not stop_strings):
         first_tokens = 1
         first_token_time = "marked"
-    elif later and not stop_strings and not first_text.endswith("\n"):
+    elif later and not stop_strings and not first.call and not first_text.endswith("\n"):
         first_tokens = min(_FIRST_TEXT_AT_TOKEN, count)
         first_token_time = "unseen"
     else:
-        # It is unknown at which token the first text was released, so all tokens make one step.
-        return Steps((round(arrivals[-1].at_ms, 4),), (count,), "unseen")
+        return _one_step(arrivals, count)
     rest = _steps_by_length(later, count - first_tokens)
-    return Steps((round(first.at_ms, 4), *rest.times_ms), (first_tokens, *rest.tokens), first_token_time)
+    return Steps(
+        times_ms=(round(first.at_ms, 4), *rest.times_ms),
+        tokens=(first_tokens, *rest.tokens),
+        positions=(first.position, *rest.positions),
+        first_token_time=first_token_time,
+    )
 
 
 def _steps_by_length(arrivals: Sequence[Arrival], count: int) -> Steps:
@@ -111,4 +253,5 @@ def _steps(arrivals: Sequence[Arrival], tokens: Sequence[int]) -> Steps:
     return Steps(
         times_ms=tuple(round(arrival.at_ms, 4) for arrival, _ in pairs),
         tokens=tuple(count for _, count in pairs),
+        positions=tuple(arrival.position for arrival, _ in pairs),
     )

@@ -5,16 +5,26 @@ library is used: those drop the lines in which Model Server and older llama-serv
 """
 
 import itertools
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from pydantic import ValidationError
 
 from ovbench.features.servers.connection import ServerError, quoted_error
 from ovbench.features.servers.keys import Credentials
+from ovbench.features.servers.pieces import CallWriter, Piece, divide_pieces
 from ovbench.features.servers.requests import ServerRequest, forcing
-from ovbench.features.servers.steps import Arrival, Steps, held_back_steps, steps_of
-from ovbench.features.servers.wire import Choice, Chunk, OllamaLine, Usage
+from ovbench.features.servers.steps import (
+    TEXT_BYTES_PER_TOKEN,
+    Arrival,
+    Steps,
+    held_back_steps,
+    is_counted,
+    steps_after_hidden_thought,
+    steps_of,
+)
+from ovbench.features.servers.thinking import is_hidden, thought_length
+from ovbench.features.servers.wire import Choice, Chunk, Delta, OllamaLine, Usage
+from ovbench.pipelines.text.thought import Division
 from ovbench.schema.input_limits import (
     MAX_ERROR_BYTES,
     MAX_STREAM_BYTES,
@@ -25,20 +35,11 @@ from ovbench.schema.text import counted
 from ovbench.schema.trial import Exchange, FinishReason, Generation, Output
 
 _MOST_LINES_OF_AN_EVENT = 200
-_TEXT_BYTES_PER_TOKEN = 4
 _FAILED_FINISHES = ("error", "abort", "aborted", "content_filter")
 _IGNORED_FIELDS = (":", "event:", "id:", "retry:")
+_CONTENT_FIELD = (False, 0)
 _OLLAMA_REPEAT_LIMIT = 30
 _OLLAMA_REPEAT_ERROR = "token repeat limit reached"
-
-
-class Piece(NamedTuple):
-    """The text and the token ids that one chunk held."""
-
-    text: str
-    content: str
-    """The text without any reasoning."""
-    ids: Sequence[int]
 
 
 class Reply:
@@ -59,6 +60,12 @@ class Reply:
         self._stray_text = ""
         """The lines that belong to no event, such as an error page."""
         self._arrivals: list[Arrival] = []
+        """One for each of `pieces`."""
+        self._calls = CallWriter()
+        self._last_field: tuple[bool, int] | None = None
+        """Of the last chunk with text: whether that was thought, and the number of its tool call."""
+        self._counted_tokens = 0
+        """The last value of llama-server's running count."""
         self._finish_reason: str | None = None
         self._usage: Usage | None = None
         self._cached_tokens: int | None = None
@@ -99,9 +106,15 @@ class Reply:
                 self._check_complete()
         request = self._request
         usage = self._usage or Usage()
-        count = self._output_tokens(usage.completion_tokens)
-        output = self._output(count, cancelled)
-        steps = self._steps(output)
+        count = self._output_tokens(usage.output_tokens)
+        reason = self._why_it_ended(count, cancelled)
+        division = divide_pieces(self.pieces, self.prompt_end())
+        steps = self._steps(count, division, usage.reasoning_tokens, stopped=reason == "stop")
+        thinking = thought_length(self.pieces, division, steps, count, usage.reasoning_tokens)
+        output = self._output(count, reason, division, thinking.tokens)
+        first_answer_ms = None
+        if thinking.tokens or steps.first_token_time == "unseen":
+            first_answer_ms = self._first_answer_ms(division)
         return Generation(
             input_tokens=usage.prompt_tokens or self._estimated_input(),
             outputs=(output,),
@@ -117,11 +130,34 @@ class Reply:
                 length_forced_by=forcing(request.kind, request.workload),
                 prompt_prefix=request.prompt_prefix,
                 cached_tokens=self._cached_tokens,
-                counts_estimated=not usage.prompt_tokens or count != usage.completion_tokens,
+                counts_estimated=not usage.prompt_tokens or count != usage.output_tokens,
                 steps_estimated=any(tokens != 1 for tokens in steps.tokens),
                 first_token_time=steps.first_token_time,
+                first_answer_ms=first_answer_ms,
+                hidden_tokens=steps.hidden_tokens,
+                thinking_estimated=thinking.is_estimated,
             ),
         )
+
+    def prompt_end(self) -> str | None:
+        """Return the end of the prompt that the content goes on from, or None if that is not known."""
+        prepared = self._request.prepared
+        if self._may_have_parsed_thought():
+            return None
+        if prepared.text is not None:
+            return prepared.text
+        if prepared.ending is None and not prepared.templated:
+            return ""
+        return prepared.ending
+
+    def _may_have_parsed_thought(self) -> bool:
+        """Tell whether a parser may have taken a thought out of a chat's content, and sent none of it."""
+        if self._request.endpoint != "chat":
+            return False
+        if self._usage and self._usage.reasoning_tokens:
+            return True
+        counted_chunks = [arrival for arrival in self._arrivals if arrival.tokens]
+        return bool(self._counted_tokens) and not counted_chunks[0].text_bytes
 
     def _read_line(self, line: str, at_ms: float) -> None:
         if self.done:
@@ -186,6 +222,8 @@ class Reply:
             self._read_choice(chunk.choices[0], at_ms)
         if chunk.timings and chunk.timings.cache_n is not None:
             self._cached_tokens = max(chunk.timings.cache_n, 0)
+        if chunk.timings and chunk.timings.predicted_n:
+            self._count_last_chunk(chunk.timings.predicted_n)
         if chunk.usage:
             self._usage = chunk.usage
             details = chunk.usage.prompt_tokens_details
@@ -195,20 +233,48 @@ class Reply:
     def _read_choice(self, choice: Choice, at_ms: float) -> None:
         if choice.finish_reason in _FAILED_FINISHES:
             raise self._error("the server broke off, for the reason", choice.finish_reason)
-        if choice.delta:
-            content = choice.delta.content or ""
-            reasoning = choice.delta.reasoning_content or choice.delta.reasoning or ""
-            text = reasoning + content
-        else:
-            content = choice.text or ""
-            text = content
-        ids = choice.token_ids or []
+        delta = choice.delta or Delta(content=choice.text)
+        content = delta.content or ""
+        call = ""
+        for part in delta.calls:
+            after_text = bool(self._last_field or delta.thought or content or call)
+            call += self._calls.write(part, after_text=after_text)
+        piece = Piece(at_ms, delta.thought, content, call, choice.token_ids or [])
         # After the finish, some servers send an empty choice to carry the usage.
-        if text or not self._finish_reason:
-            self._arrivals.append(Arrival(at_ms, len(text.encode()), len(ids), bool(choice.finish_reason)))
-            self.pieces.append(Piece(text, content, ids))
+        if piece.text or not self._finish_reason:
+            self._add(piece, finishes=bool(choice.finish_reason))
         if choice.finish_reason:
             self._finish_reason = choice.finish_reason
+
+    def _add(self, piece: Piece, *, finishes: bool) -> None:
+        call = self._calls.count if piece.call else 0
+        field = (bool(piece.reasoning), call)
+        follows_marks = False
+        if piece.text or finishes:
+            follows_marks = field != (self._last_field or _CONTENT_FIELD)
+        if piece.text:
+            self._last_field = field
+        arrival = Arrival(
+            at_ms=piece.at_ms,
+            text_bytes=len(piece.text.encode()),
+            tokens=len(piece.ids),
+            finishes=finishes,
+            position=len(self.pieces),
+            follows_marks=follows_marks,
+            call=call,
+        )
+        self._arrivals.append(arrival)
+        self.pieces.append(piece)
+
+    def _count_last_chunk(self, tokens_so_far: int) -> None:
+        """Give the last chunk the tokens by which llama-server's running count has grown."""
+        # A count that comes only at the end says nothing about any one chunk.
+        is_only_total = self._finish_reason and not self._counted_tokens
+        if is_only_total or not self._arrivals or tokens_so_far <= self._counted_tokens:
+            return
+        last = self._arrivals[-1]
+        self._arrivals[-1] = last._replace(tokens=last.tokens + tokens_so_far - self._counted_tokens)
+        self._counted_tokens = tokens_so_far
 
     def _is_repeat_limit_error(self, line: str) -> bool:
         """Recognize the error with which newer releases of Ollama end an answer that repeats a token."""
@@ -235,30 +301,41 @@ class Reply:
                 f"Ollama does this after {_OLLAMA_REPEAT_LIMIT} tokens in a row that have no text, which "
                 "points to a damaged model or a wrong template."
             )
-        if not self._arrivals:
+        usage = self._usage or Usage()
+        if not self._arrivals and not usage.reasoning_tokens:
             raise ServerError("the server ended its stream without an answer.", fix)
-        has_count = bool(self._usage and self._usage.completion_tokens)
+        has_count = bool(usage.output_tokens)
         signs_of_end = [self.done, bool(self._finish_reason), has_count]
         # Two of the three will do, since some servers leave one out.
         if self._event_lines or signs_of_end.count(True) < 2:
             chunks = counted(self._text_chunks(), "chunk")
             raise ServerError(f"the server's stream was cut after {chunks} of text.", fix)
 
-    def _output(self, count: int, cancelled: bool) -> Output:
-        reason = self._why_it_ended(count, cancelled)
+    def _output(self, count: int, reason: FinishReason, division: Division, thinking_tokens: int) -> Output:
         end_token_at = count if reason == "stop" else None
         ids = self._ids()
         # Ids that do not cover the whole answer are of no use.
         token_ids = ids if len(ids) == count else None
-        answer = "".join(piece.content for piece in self.pieces)
+        hide_key = self._credentials.hide_in_text
         return Output(
             token_ids=token_ids,
             token_count=count,
             finish_reason=reason,
             end_token_at=end_token_at,
-            text=self._credentials.hide_in_text(self._text()),
-            answer=self._credentials.hide_in_text(answer),
+            text=hide_key(self._text()),
+            answer=hide_key(division.answer),
+            thought=hide_key(division.thought),
+            thinking_tokens=thinking_tokens,
         )
+
+    def _first_answer_ms(self, division: Division) -> float | None:
+        """Return when the answer's first text came, or None if none did."""
+        if division.answer_start is None:
+            return None
+        for piece in self.pieces[division.answer_start :]:
+            if piece.content or piece.call:
+                return round(piece.at_ms, 4)
+        return None
 
     def _why_it_ended(self, count: int, cancelled: bool) -> FinishReason:
         """Translate the server's reason into ours. Where it gave none, go by the number of tokens."""
@@ -272,14 +349,18 @@ class Reply:
             return "length"
         return "stop"
 
-    def _steps(self, output: Output) -> Steps:
+    def _steps(self, count: int, division: Division, reasoning_tokens: int, *, stopped: bool) -> Steps:
         """Work out when the output's tokens came."""
+        arrivals = self._arrivals
+        if is_hidden(self.pieces, division, reasoning_tokens) and not is_counted(arrivals, count):
+            hidden_tokens = min(reasoning_tokens, count - 1) if division.answer.strip() else count
+            of_answer = arrivals[division.answer_start :]
+            return steps_after_hidden_thought(of_answer, count, hidden_tokens, stopped=stopped)
         if self._request.kind != "model-server":
-            return steps_of(self._arrivals, output.token_count, stopped=output.finish_reason == "stop")
+            return steps_of(arrivals, count, stopped=stopped)
         workload = self._request.workload
         has_stop_strings = workload.mode == "eos" and bool(workload.stop_strings)
-        first_text = self.pieces[0].text
-        return held_back_steps(self._arrivals, output.token_count, first_text, stop_strings=has_stop_strings)
+        return held_back_steps(arrivals, count, self.pieces[0].text, stop_strings=has_stop_strings)
 
     def _text_chunks(self) -> int:
         """Count the chunks that had any text."""
@@ -310,7 +391,7 @@ class Reply:
             return reported
         # With more chunks than tokens, the count may leave out the reasoning. Ollama's does so when it
         # restarts after the reasoning to apply a schema.
-        reasoning_chunks = sum(1 for piece in self.pieces if piece.text != piece.content)
+        reasoning_chunks = sum(1 for piece in self.pieces if piece.reasoning)
         by_chunks = chunks
         if chunks - reasoning_chunks <= reported:
             by_chunks = reasoning_chunks + reported
@@ -327,7 +408,7 @@ class Reply:
         limit = self._request.workload.max_new_tokens
         if self._finish_reason == "length":
             return limit
-        return len(self._ids()) or min(_estimate_tokens(self._text()), limit)
+        return len(self._ids()) or self._counted_tokens or min(_estimate_tokens(self._text()), limit)
 
     def _estimated_input(self) -> int:
         """Estimate the prompt's tokens, for a server that sent no count."""
@@ -347,4 +428,4 @@ class Reply:
 
 
 def _estimate_tokens(text: str) -> int:
-    return max(1, round(len(text.encode()) / _TEXT_BYTES_PER_TOKEN))
+    return max(1, round(len(text.encode()) / TEXT_BYTES_PER_TOKEN))

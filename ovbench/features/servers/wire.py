@@ -77,21 +77,74 @@ class PromptDetails(BaseModel):
     cached_tokens: Count | None = None
 
 
+class CompletionDetails(BaseModel):
+    reasoning_tokens: Count | None = None
+
+
 class Usage(BaseModel):
     prompt_tokens: Count | None = None
     completion_tokens: Count | None = None
+    total_tokens: Count | None = None
     prompt_tokens_details: PromptDetails | None = None
+    completion_tokens_details: CompletionDetails | None = None
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """The tokens of thought, or 0 if the server does not count them apart."""
+        details = self.completion_tokens_details or CompletionDetails()
+        return details.reasoning_tokens or 0
+
+    @property
+    def output_tokens(self) -> int | None:
+        """All the tokens that were written. Some servers leave the thought out of `completion_tokens`."""
+        if self.completion_tokens is None:
+            return None
+        with_thought = self.completion_tokens + self.reasoning_tokens
+        total_has_both = self.total_tokens == (self.prompt_tokens or 0) + with_thought
+        if total_has_both or self.reasoning_tokens > self.completion_tokens:
+            return with_thought
+        return self.completion_tokens
 
 
 class Timings(BaseModel):
     cache_n: int | None = None
     """How many of the prompt's tokens llama-server took from its cache."""
+    predicted_n: int | None = None
+    """How many tokens it has written so far."""
+
+
+class Function(BaseModel):
+    name: str | None = None
+    arguments: str | dict[str, Any] | None = None
+    """A part of their JSON text, or from Ollama the whole object."""
+
+
+class ToolCall(BaseModel):
+    """A tool call, or a part of one."""
+
+    index: int | None = None
+    id: str | None = None
+    function: Function | None = None
 
 
 class Delta(BaseModel):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    thinking: str | None = None
+    tool_calls: Items[ToolCall] | None = None
+    function_call: Function | None = None
+    """The older form of `tool_calls`."""
+
+    @property
+    def thought(self) -> str:
+        return self.reasoning_content or self.reasoning or self.thinking or ""
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        if self.function_call and not self.tool_calls:
+            return [ToolCall(index=0, function=self.function_call)]
+        return self.tool_calls or []
 
 
 class Choice(BaseModel):
@@ -115,6 +168,7 @@ class Chunk(BaseModel):
 class OllamaMessage(BaseModel):
     content: str = ""
     thinking: str = ""
+    tool_calls: Items[ToolCall] | None = None
 
 
 class OllamaLine(BaseModel):
@@ -131,7 +185,7 @@ class OllamaLine(BaseModel):
     def as_chunk(self) -> Chunk:
         """Translate the line into the OpenAI form."""
         message = self.message or OllamaMessage(content=self.response, thinking=self.thinking)
-        delta = Delta(content=message.content, reasoning=message.thinking)
+        delta = Delta(content=message.content, thinking=message.thinking, tool_calls=message.tool_calls)
         usage = Usage(prompt_tokens=self.prompt_eval_count, completion_tokens=self.eval_count)
         return Chunk(choices=[Choice(delta=delta, finish_reason=self.done_reason)], usage=usage)
 

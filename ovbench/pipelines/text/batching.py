@@ -5,6 +5,7 @@ the pipeline takes in new requests only between steps. A `Flight` is one request
 `prompter` wraps the tokenizer. A `TextPrompter` is that of a vision-language model, which takes only text.
 """
 
+import bisect
 import itertools
 import time
 from pathlib import Path
@@ -21,6 +22,7 @@ from ovbench.pipelines.text.objects import draft_model, scheduler_for_cache
 from ovbench.pipelines.text.protocols import Flight, Gauges
 from ovbench.pipelines.text.reuse import NoReuse, PrefixReuse, Reuse
 from ovbench.pipelines.text.sizing import block_tokens, paged_cache, pipeline_properties
+from ovbench.pipelines.text.thought import divide_tokens
 from ovbench.pipelines.text.tokenizer import Prompter, TextPrompter
 from ovbench.schema.backend import Demand
 from ovbench.schema.case import Case, Workload
@@ -158,11 +160,25 @@ class BatchingSubmitter:
             stop_ids = self._stop_ids(flight.workload)
             flight.output_tokens = len(ids)
             flight.end_token_at = self._prompter.answer_length(ids, stop_ids, flight.workload.stop_strings)
-            flight.answer = self._prompter.decode(ids[: flight.end_token_at])
+            self._divide(flight, ids[: flight.end_token_at], stop_ids)
         gauges = self._gauges
         self._gauges = Gauges("runtime")
         self._last_step_s = None
         return gauges
+
+    def _divide(self, flight: Flight, ids: list[int], stop_ids: set[int]) -> None:
+        """Tell a flight's thought from its answer. `ids` are its tokens through the first end token."""
+        without_end = ids[:-1] if ids[-1] in stop_ids else ids
+        division = divide_tokens(without_end, flight.prompt_end_ids, self._prompter.decode)
+        flight.thought = division.thought
+        flight.answer = division.answer
+        if division.answer_start is None:
+            flight.thinking_tokens = len(ids)
+            return
+        flight.thinking_tokens = division.answer_start
+        if division.answer_start:
+            step = bisect.bisect_right(flight.tokens_through_step, division.answer_start)
+            flight.answered_s = flight.step_times_s[step]
 
     def _stop_ids(self, workload: Workload) -> set[int]:
         """Return the model's end tokens together with the workload's own."""
@@ -181,6 +197,7 @@ def _drain(flight: Flight, handle: Any, now_s: float) -> bool:
             flight.token_ids += output.generated_ids
     if len(flight.token_ids) > count_before:
         flight.step_times_s.append(now_s)
+        flight.tokens_through_step.append(len(flight.token_ids))
         flight.first_step_tokens = flight.first_step_tokens or len(flight.token_ids)
     status = handle.get_status()
     if status == genai.GenerationStatus.RUNNING:

@@ -156,10 +156,11 @@ def _first_answer_ms(generated: Generated) -> float | None:
     output = generated.output
     if output.thinking_tokens is None or output.is_only_thought:
         return None
+    exchange = generation.exchange
+    if exchange and exchange.first_answer_ms is not None:
+        return exchange.first_answer_ms
     if output.thinking_tokens == 0:
         return generated.ttft_ms
-    if generation.exchange:
-        return generation.exchange.first_answer_ms
     step = _step_of_token(generation, output.thinking_tokens)
     return None if step is None else generated.times_ms[step]
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
+from ovbench.pipelines.text.thought import PROMPT_END_TOKENS
 from ovbench.schema.backend import Demand, TurnInput
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Workload
@@ -80,6 +81,18 @@ class Flight:
     end_token_at: int | None = None
     answer: str = ""
     cut_for_repeating: bool = False
+    thought: str = ""
+    thinking_tokens: int | None = None
+    thinking_estimated: bool = False
+    hidden_tokens: int = 0
+    answered_s: float | None = None
+    tokens_through_step: list[int] = field(default_factory=list)
+    """How many tokens a local model had given after each step. It is not stored."""
+    prompt_end_ids: tuple[int, ...] = field(init=False)
+    """They show whether the prompt opens a thought, after `prepared` has been let go. They are not stored."""
+
+    def __post_init__(self) -> None:
+        self.prompt_end_ids = self.prepared.token_ids[-PROMPT_END_TOKENS:]
 
     def end(self, at_s: float, outcome: RequestOutcome = "completed", error: str | None = None) -> None:
         """Record when and how the request ended."""

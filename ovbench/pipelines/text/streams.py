@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from ovbench.schema.trial import Generation
 
 # No model takes a step in this time, but a client reads a buffered chunk in it.
-_BURST_GAP_MS = 0.25
+BURST_GAP_MS = 0.25
 _FEWEST_STEPS_OF_A_BURST = 8
 
 
@@ -28,6 +28,8 @@ def estimated_keys(generation: Generation) -> set[str]:
     keys = set()
     if exchange.counts_estimated:
         keys |= {"input_tokens", "output_tokens", "end_token_at", "prefill_tok_s"}
+    if exchange.thinking_estimated or (exchange.counts_estimated and generation.outputs[0].thinking_tokens):
+        keys.add("thinking_tokens")
     # The speeds need only the first token's time and the last one's. "marked" means that a server which
     # held its text back still told when the first token came.
     first_time_is_estimated = exchange.steps_estimated and exchange.first_token_time != "marked"
@@ -46,7 +48,7 @@ def came_in_bursts(generation: Generation) -> bool:
     if not generation.exchange:
         return False
     gaps = stored_gaps_ms(generation)
-    return len(gaps) >= _FEWEST_STEPS_OF_A_BURST and statistics.median(gaps) < _BURST_GAP_MS
+    return len(gaps) >= _FEWEST_STEPS_OF_A_BURST and statistics.median(gaps) < BURST_GAP_MS
 
 
 def is_one_burst(times_ms: Sequence[float]) -> bool:
@@ -54,7 +56,7 @@ def is_one_burst(times_ms: Sequence[float]) -> bool:
     gap_count = len(times_ms) - 1
     if gap_count < _FEWEST_STEPS_OF_A_BURST:
         return False
-    return times_ms[-1] - times_ms[0] < gap_count * _BURST_GAP_MS
+    return times_ms[-1] - times_ms[0] < gap_count * BURST_GAP_MS
 
 
 def hides_its_end(generation: Generation) -> bool:

@@ -45,6 +45,10 @@ class Script:
     answer: str = "Paris is the capital of France."
     """A | also parts two tokens, and is not sent. {asked} stands for the last message."""
     reasoning: str = ""
+    hides_reasoning: bool = False
+    """It is then only counted."""
+    special_tokens: tuple[str, ...] = ()
+    """They have ids, and no text in a stream."""
     tokens_per_chunk: int = 1
     usage: bool = True
     echo: bool = True
@@ -280,6 +284,10 @@ class ScriptedServer:
         self._last_prompt = list(prompt)
         cached = max(cached, self.script.cached_tokens)
         usage = {"prompt_tokens": len(prompt), "completion_tokens": count}
+        if self.script.hides_reasoning:
+            usage["completion_tokens_details"] = {
+                "reasoning_tokens": min(count, len(split(self.script.reasoning)))
+            }
         if dialect == "llama-server":
             return {"usage": usage, "timings": {"cache_n": cached}}
         details = {"prompt_tokens_details": {"cached_tokens": cached}} if self.script.always_caches else {}
@@ -328,7 +336,9 @@ class ScriptedServer:
             shown = {"delta": {tokens[0][0]: text} if text else {}} if "messages" in body else {"text": text}
             return {**shown, "finish_reason": reason}
 
-        text = "".join(token for _, token in tokens if token not in (END, self.script.end_token))
+        unsent = (END, self.script.end_token, *self.script.special_tokens)
+        sent = [token for field, token in tokens if field == "content" or not self.script.hides_reasoning]
+        text = "".join(token for token in sent if token not in unsent)
         if self.script.dialect == "vllm":
             ids = self._encode(token for _, token in tokens) if body.get("return_token_ids") else None
             return [choice(text, reason) | {"token_ids": ids}]

@@ -51,7 +51,7 @@ def spoken(texts, gap_ms=10, finish="length", count=None):
     return read(*chunks, (900, delta(finish) + usage(count or len(texts)) + DONE))
 
 
-@pytest.mark.parametrize("field", ["content", "reasoning", "reasoning_content"])
+@pytest.mark.parametrize("field", ["content", "reasoning", "reasoning_content", "thinking"])
 def test_the_first_token_is_the_first_text_of_either_kind(field):
     generation = read(
         (1, b": ping\n\n" + delta(role="assistant", content="")),
@@ -64,7 +64,7 @@ def test_the_first_token_is_the_first_text_of_either_kind(field):
     figures, output = generation_figures(generation), generation.outputs[0]
     assert (figures["ttft_ms"], figures["tpot_ms"], figures["itl_p99_ms"]) == (100, 10, 10)
     assert (figures["input_tokens"], figures["output_tokens"], figures["end_token_at"]) == (20, 3, 3)
-    assert (output.text, output.answer) == ("Hm yes", "Hm yes" if field == "content" else " yes")
+    assert (output.text, output.answer) == ("Hm yes", "Hm yes" if field == "content" else "yes")
     assert not estimated_keys(generation)
 
 
