@@ -295,7 +295,7 @@ def _answers_by_name(rows: Sequence[SpeedRow]) -> dict[str, str]:
     answered = [row for row in rows if row["answer"] is not None]
     answers = {}
     for prompt_rows in group_rows(answered, "prompt_id", "turn"):
-        first_rows = [case_rows[0] for case_rows in group_rows(prompt_rows, "host", "case")]
+        first_rows = [_row_to_quote(case_rows) for case_rows in group_rows(prompt_rows, "host", "case")]
         first = first_rows[0]
         if len(first_rows) == 1:
             rows_by_name = {first["workload"]: first}
@@ -304,8 +304,24 @@ def _answers_by_name(rows: Sequence[SpeedRow]) -> dict[str, str]:
         else:
             rows_by_name = {f"each case, {first['workload']}": first}
         for name, row in rows_by_name.items():
-            answers[as_shown(name).plain] = excerpt(row["answer"], _LONGEST_ANSWER) or "(no text)"
+            answers[as_shown(name).plain] = excerpt(_answer_in_words(row), _LONGEST_ANSWER)
     return answers
+
+
+def _row_to_quote(case_rows: Sequence[SpeedRow]) -> SpeedRow:
+    """Return the first row that got past any thought, since in fixed mode a reasoning model seldom does."""
+    for row in case_rows:
+        if row["answer"] or not row["thinking_tokens"]:
+            return row
+    return case_rows[0]
+
+
+def _answer_in_words(row: SpeedRow) -> str:
+    if row["answer"]:
+        return str(row["answer"])
+    if row["thinking_tokens"]:
+        return f"(only thought) {row['thought'] or ''}"
+    return "(no text)"
 
 
 def show_gate(decision: Decision) -> None:

@@ -66,6 +66,7 @@ class ShownOutput:
     pieces: list[OutputSpan]
     thought: Sequence[OutputSpan] = ()
     """What a reasoning model wrote before that, which the page folds away."""
+    has_only_thought: bool = False
 
 
 @dataclass(frozen=True)

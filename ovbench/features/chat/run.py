@@ -189,7 +189,9 @@ def open_chat(request: RunRequest) -> Iterator[Chat]:
 
     The request's plan gives the model and its settings. Its prompt only stands in while those are checked.
     """
-    with open_run(request, expand_workloads(request.plan), folder_prefix="chat-") as run:
+    # A limit that filled the context would leave no room for a second turn.
+    workloads = expand_workloads(request.plan, may_raise_limit=False)
+    with open_run(request, workloads, folder_prefix="chat-") as run:
         _check_single_setting(run.expansion)
         run.prepare()
         (prepared,) = run.prepared.cases

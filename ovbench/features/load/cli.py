@@ -71,7 +71,7 @@ _LOAD = (
     replace(
         OPTIONS["mode"],
         help="fixed (default): exactly --max-new-tokens, past end tokens. "
-        "eos (default with a schema): stop at one.",
+        "eos (default with a schema, or an SLO on first_answer): stop at one.",
     ),
     OPTIONS["max_new_tokens"],
 )

@@ -54,7 +54,7 @@ def execute_load(request: RunRequest, load_plan: LoadPlan) -> Results:
         workloads = [trace_workload(plan, trace_file, trace)]
     else:
         trace = []
-        workloads = load_workloads(plan)
+        workloads = load_workloads(plan, needs_answers="first_answer_ms" in dict(load_plan.slo))
     workloads, notes = first_turns(workloads)
     level_count = len(load_plan.rate or load_plan.concurrency or load_plan.speed) or 1
     refuse_too_many(

@@ -38,17 +38,20 @@ _TEXT_OPTIONS = (
 _SPECULATIVE_OPTIONS = ("draft_model", "prompt_lookup")
 
 
-def load_workloads(plan: Plan) -> list[Workload]:
+def load_workloads(plan: Plan, *, needs_answers: bool = False) -> list[Workload]:
     """Expand the prompts as `ovbench run` does. Without --mode, keep one mode, since they share a level.
 
-    That is `fixed`, unless `run` would measure a prompt only in `eos`, as it does under a schema.
+    That is `fixed`, unless `run` would measure a prompt only in `eos`, as it does under a schema. It is
+    also `eos` with `needs_answers`, since only that mode lets a model think to the end.
     """
     workloads = expand_workloads(plan)
     if "mode" in plan.model_fields_set:
         return workloads
     fixed = [workload for workload in workloads if workload.mode == "fixed"]
     eos = [workload for workload in workloads if workload.mode == "eos"]
-    return fixed if len(fixed) >= len(eos) else eos
+    if len(eos) > len(fixed) or (eos and needs_answers):
+        return eos
+    return fixed
 
 
 def trace_workload(plan: Plan, file: str, trace: Sequence[Arrival]) -> Workload:

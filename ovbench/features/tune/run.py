@@ -31,7 +31,9 @@ def tune(request: RunRequest, aim: Aim) -> Results:
     """
     plan = _with_workload_defaults(request.plan, aim)
     plan = with_usual_values(plan, aim, request.runtime)
-    with open_run(replace(request, plan=plan), expand_workloads(plan)) as run:
+    # Thought is as quick to write as an answer, and waiting for its end would use up the budget.
+    workloads = expand_workloads(plan, may_raise_limit=False)
+    with open_run(replace(request, plan=plan), workloads) as run:
         add_cases_with_settings_unset(request.plan, run.expansion)
         defaults, _ = run.expansion.cases[0]
         run.prepare()

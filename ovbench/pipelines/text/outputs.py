@@ -45,9 +45,18 @@ def outputs_by_prompt(analysed: Analysed) -> Iterator[PromptOutputs]:
             outputs = []
             for equal_rows in _group_by_output(prompt_rows):
                 case_names = listed(map(name_case, equal_rows), _MOST_CASE_NAMES, "; ")
-                row = equal_rows[0]
-                outputs.append(ShownOutput(case_names, _remarks(row), _pieces(row), _thought_pieces(row)))
+                outputs.append(_shown_output(case_names, equal_rows[0]))
             yield PromptOutputs(prompt_rows[0]["workload"], prompt, outputs)
+
+
+def _shown_output(case_names: str, row: SpeedRow) -> ShownOutput:
+    return ShownOutput(
+        writers=case_names,
+        remarks=_remarks(row),
+        pieces=_pieces(row),
+        thought=_thought_pieces(row),
+        has_only_thought=row.shown.outputs[0].is_only_thought,
+    )
 
 
 def _group_by_output(rows: Sequence[SpeedRow]) -> list[list[SpeedRow]]:

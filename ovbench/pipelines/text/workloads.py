@@ -55,8 +55,11 @@ def workloads_for(plan: Plan, kinds: Collection[Kind]) -> list[Workload]:
     return workloads + with_picture
 
 
-def expand_workloads(plan: Plan) -> list[Workload]:
-    """Make a workload of each combination of prompt, swept settings, JSON Schema and mode."""
+def expand_workloads(plan: Plan, *, may_raise_limit: bool = True) -> list[Workload]:
+    """Make a workload of each combination of prompt, swept settings, JSON Schema and mode.
+
+    Without `may_raise_limit`, the default limit on tokens also holds for a model that thinks.
+    """
     if not plan.speed:
         return [STAND_IN_WORKLOAD]
     formatting = _plan_formatting(plan)
@@ -92,7 +95,7 @@ def expand_workloads(plan: Plan) -> list[Workload]:
             max_input_tokens=plan.max_input_tokens,
             filler=filler,
             mode=mode,
-            has_default_length=mode == "eos" and not is_length_chosen,
+            has_default_length=may_raise_limit and mode == "eos" and not is_length_chosen,
             formatting=formatting if plan.thinking else _formatting_of(prompt, formatting),
             sampling=sampling,
             stop_tokens=plan.stop_token,

@@ -89,6 +89,14 @@ def test_a_row_names_the_limit_that_a_thinking_server_got(limit, sent, warnings,
     assert [code for code in row["warnings"] if code == "unfinished-thinking"] == warnings
 
 
+def test_an_slo_on_the_answer_lets_the_model_think_to_the_end(tmp_path, capsys):
+    words = ["-p", "Where?", "--concurrency", "1", "--requests", "2", "--slo", "first_answer=60s", "--json"]
+    with serving(Script(reasoning="".join(f" {number}" for number in range(150)))) as server:
+        assert main(["load", server.url, *words, "--out", str(tmp_path / "out")]) == 0
+    (row,) = json.loads(capsys.readouterr().out)["rows"]
+    assert (row["mode"], row["thinking_tokens"], row["meets_slo"]) == ("eos", 150, True)
+
+
 def test_hidden_thought_does_not_bend_tpot():
     hidden = {"hidden_tokens": 40, "thinking_tokens": 40, "output_tokens": 43, "first_token_time": "unseen"}
     result = analysed(level(1, [request(answered_ms=100, **hidden)], Slo(first_answer_ms=100)))

@@ -74,6 +74,13 @@ def test_a_limit_that_was_chosen_holds_and_a_thought_that_it_ends_is_reported(re
     assert "--max-new-tokens" in resumed.stderr
 
 
+def test_the_terminal_quotes_the_answer_or_says_that_there_was_only_thought(reciter, tmp_path):
+    answered = ovbench("run", reciter, "--out", tmp_path / "a", *ONCE, "-p", "Capital?")
+    assert "p1  Paris" in answered.stdout
+    cut = ovbench("run", reciter, "--out", tmp_path / "b", *ONCE, "-p", "Capital?", "--max-new-tokens", 8)
+    assert "p1  (only thought) " in cut.stdout
+
+
 def test_special_tokens_divide_thought_from_answer_and_a_loop_in_thought_is_named(reciter, tmp_path):
     result = run(reciter, tmp_path, "--raw", "--mode", "eos", "-p", "Say alpha", "-p", "Say beta")
     special, looping = result["rows"]
