@@ -45,6 +45,8 @@ class Script:
     answer: str = "Paris is the capital of France."
     """A | also parts two tokens, and is not sent. {asked} stands for the last message."""
     reasoning: str = ""
+    thinking_switch: str = ""
+    """The template's variable that turns `reasoning` off."""
     hides_reasoning: bool = False
     """It is then only counted."""
     special_tokens: tuple[str, ...] = ()
@@ -225,7 +227,11 @@ class ScriptedServer:
         raise RefusedError(404, "not found")
 
     def _render(self, body, reply=True):
-        return render(as_plain_messages(body, self.script.template_drops), reply)
+        text = render(as_plain_messages(body, self.script.template_drops), reply)
+        return text + " [brief]" if self._is_told_not_to_think(body) else text
+
+    def _is_told_not_to_think(self, body):
+        return body.get("chat_template_kwargs", {}).get(self.script.thinking_switch) is False
 
     def _encode(self, tokens):
         return [self._ids.setdefault(token, len(self._ids)) for token in tokens]
@@ -265,7 +271,8 @@ class ScriptedServer:
         """Each with the field of a chat delta that it goes in."""
         script = self.script
         thought = "reasoning" if script.dialect == "vllm" else "reasoning_content"
-        tokens = [(thought, each) for each in split(script.reasoning)]
+        reasoning = "" if self._is_told_not_to_think(body) else script.reasoning
+        tokens = [(thought, each) for each in split(reasoning)]
         answer = script.answer.replace("{asked}", body.get("messages", [{}])[-1].get("content", ""))
         tokens += [("content", each) for part in answer.split("|") for each in split(part)]
         goes_on = body.get("ignore_eos") and script.obeys_ignore_eos

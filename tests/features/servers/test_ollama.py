@@ -77,7 +77,7 @@ def test_prompts_that_start_differently_have_the_length_that_was_asked_for(url, 
 
 @pytest.mark.parametrize(("model", "outcome"), [("smol", "passed"), ("bare", "failed")])
 def test_doctor_tells_whether_it_has_a_template(url, model, outcome, monkeypatch):
-    monkeypatch.setattr("ovbench.features.doctor.server.new_tokens", lambda text: 8)
+    monkeypatch.setattr("ovbench.features.doctor.answers.new_tokens", lambda text: 8)
     diagnosis = diagnose(DoctorRequest(f"{url}#{model}:latest"), Progress())
     assert [check.status for check in diagnosis.checks if check.name == "template"] == [outcome]
 
@@ -138,3 +138,14 @@ def test_reasoning_before_a_schema_is_output_and_not_input(url):
     assert output.token_count > len(output.text.split()) > 8
     assert generation.step_tokens == (1,) * output.token_count
     assert generation.input_tokens == ask(backend, question=prompt.turns[0], max_new_tokens=1).input_tokens
+
+
+def test_thinking_is_ollamas_own_switch_and_is_refused_for_a_model_without_it(url, tmp_path, capsys):
+    words = ["-p", QUESTION, "--mode", "eos", "--max-new-tokens", "24", "--rounds", "1", "--repeats", "1"]
+    words += ["--thinking", "on,off", "--json"]
+    assert main(["run", f"{url}#smol:latest", *words, "--out", str(tmp_path / "a")]) == 2
+    assert "no switch for thinking" in capsys.readouterr().err
+    assert main(["run", f"{url}#thinking:latest", *words, "--out", str(tmp_path / "b")]) == 0
+    on, off = json.loads(capsys.readouterr().out)["rows"]
+    assert on["thinking_tokens"] > 0
+    assert off["thinking_tokens"] == 0
