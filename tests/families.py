@@ -126,7 +126,7 @@ def tiny_family(cache: Path, name: str) -> Path:
     folder = cache / "sources" / name
     with FileLock(cache / f"{name}.lock"):
         if not (folder / "tokenizer.json").exists():
-            _write(name, folder)
+            write_family(name, folder)
     return folder
 
 
@@ -151,12 +151,14 @@ def _auto_class(name):
     return transformers.AutoModelForImageTextToText if name in VISION else transformers.AutoModelForCausalLM
 
 
-def _write(name, folder):
+def write_family(name, folder, **changes):
+    """`changes` are to the settings of its text model."""
     import torch
     import transformers
 
     text, rest, processor, tokens = VISION.get(name) or (TEXT[KINDS[name]][name], None, None, ())
-    settings = {"text_config": _BASE | text, "tie_word_embeddings": False, **rest} if rest else _BASE | text
+    text = _BASE | text | changes
+    settings = {"text_config": text, "tie_word_embeddings": False, **rest} if rest else text
     torch.manual_seed(0)
     model = _auto_class(name).from_config(transformers.AutoConfig.for_model(name, **settings))
     model.generation_config.update(**_IDS)

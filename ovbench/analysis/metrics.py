@@ -308,7 +308,12 @@ DISTURBED_SHARE = Metric(
     meaning="The share of measured time that was set aside.",
 )
 SIZE = Metric(
-    "size_mb", "Size on disk", "MiB", "lower", digits=0, meaning="The size of the model's weights on disk."
+    "size_mb",
+    "Size on disk",
+    "MiB",
+    "lower",
+    digits=0,
+    meaning="The size of the model's weights on disk. An MTP head counts only where it drafts.",
 )
 
 

@@ -36,7 +36,7 @@ def case_settings(row: Row) -> Values:
         "attention": reported.attention or asked["attention"],
         "kv_precision": asked["kv_precision"] or reported.effective_value("KV_CACHE_PRECISION"),
         "inference_precision": reported.effective.get("INFERENCE_PRECISION_HINT"),
-        "size_mb": case.model.size_mb,
+        "size_mb": case.size_mb,
         "properties": case.properties,
         **_server_values(server),
     }

@@ -106,6 +106,7 @@ def export(
             to_run=False,
             random_weights=random_weights,
             any_kind=True,
+            may_be_head=True,
         )
         source = replace(source, calibration=calibration_text)
         if source.format != "ir":

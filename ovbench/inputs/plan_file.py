@@ -13,9 +13,9 @@ from ovbench.inputs.tools import take_tools
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_NESTING, MAX_PLAN_BYTES, TOO_DEEP, is_too_deep, levels_of
 from ovbench.schema.options import OPTIONS, Option
-from ovbench.schema.plan import Plan, parse_plan, split_label, with_paths_in_rules
+from ovbench.schema.plan import DRAFT_WORDS, Plan, parse_plan, split_label, with_paths_in_rules
 
-_PATHS_IN_RULES = ("model", "models", "draft_model", "lora")
+_PATHS_IN_RULES = ("model", "models", "lora")
 # A dotted key with too many parts. tomllib takes memory by the square of their number, so this is looked for
 # before the file is parsed.
 _DEEP_KEY = re.compile(
@@ -48,6 +48,9 @@ def read_plan(path: Path, overrides: Mapping[str, object] | None = None) -> Plan
         plan = parse_plan({**values, **overrides}, name=lambda key: f'"{key}"')
     except InputError as error:
         raise InputError(f"{path}: {error.cause}", error.fix) from None
+    plan = with_paths_in_rules(
+        plan, ("draft_model",), lambda typed: _draft_beside_the_plan(typed, path.parent)
+    )
     return with_paths_in_rules(plan, _PATHS_IN_RULES, lambda typed: _beside_the_plan(typed, path.parent))
 
 
@@ -137,12 +140,19 @@ def _resolve_path(option: Option, value: object, folder: Path) -> object:
     """Look for one path in the plan's folder. A LABEL= before the path is kept."""
     if not isinstance(value, str):
         return value
+    if option.key == "draft_model":
+        return _draft_beside_the_plan(value, folder)
     label = None
     path = value
     if option.is_labelled:
         label, path = split_label(value)
     path = _beside_the_plan(path, folder)
     return f"{label}={path}" if label else path
+
+
+def _draft_beside_the_plan(typed: str, folder: Path) -> str:
+    """Look for a draft model in the plan's folder. The word mtp never means a folder of that name."""
+    return typed if typed.lower() in DRAFT_WORDS else _beside_the_plan(typed, folder)
 
 
 def _beside_the_plan(path: str, folder: Path) -> str:

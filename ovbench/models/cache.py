@@ -28,6 +28,7 @@ from ovbench.host.files import remove_abandoned_scratch, rename
 from ovbench.host.paths import expand_home
 from ovbench.models.config import EMBEDDER_FILES
 from ovbench.models.disk import cache_root, hash_files, signed, size_text, unreadable, unwritable_cache
+from ovbench.models.heads import has_mtp_head
 from ovbench.models.inspect import inspect_ir
 from ovbench.models.recipe import Manifest, as_options, read_manifest, with_defaults
 from ovbench.models.source import HUB_PREFIX, Source, origin_id
@@ -85,6 +86,9 @@ def request_id(source: Source, recipe: Recipe) -> str:
     # export made from it must not be reused once they are there.
     if source.kind == "embedding":
         content = content_id(content, sorted(source.files.keys() & EMBEDDER_FILES))
+    # Older exports hold an MTP head as int8, whatever their recipe says.
+    if has_mtp_head(source):
+        content = content_id(content, "the recipe covers the MTP head")
     return content_id(_EXPORT_PROCEDURE_VERSION, source.origin, content, with_defaults(recipe), runs_own_code)
 
 

@@ -14,10 +14,17 @@ from ovbench.schema.text import counted, listed
 _MOST_NAMES = 3
 
 
-def load_whole(from_pretrained: Callable[..., Any], typed: str, kind: Kind, **options: Any) -> Any:
+def load_whole(
+    from_pretrained: Callable[..., Any],
+    typed: str,
+    kind: Kind,
+    may_lack: tuple[str, ...] = (),
+    **options: Any,
+) -> Any:
     """Call transformers' loader, and refuse weights that are missing, misshapen or left out of the model.
 
-    `typed` is the model as the user named it, for messages.
+    `typed` is the model as the user named it, for messages. `may_lack` has the ends of the names of tensors
+    that are never used.
     """
     # Wrong shapes are refused below, since transformers' own error does not name the tensors.
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
@@ -27,7 +34,8 @@ def load_whole(from_pretrained: Callable[..., Any], typed: str, kind: Kind, **op
         name = Path(error.filename or str(error)).name
         raise InputError(f"{typed} is incomplete: {name} is missing.", "Fetch the model again.") from error
 
-    missing = sorted(name for name in report["missing_keys"] if _is_needed(name, kind))
+    lacking = [name for name in report["missing_keys"] if not name.endswith(may_lack)]
+    missing = sorted(name for name in lacking if _is_needed(name, kind))
     if missing:
         raise _missing_tensors_error(typed, missing, report["unexpected_keys"])
     misshapen = sorted(_mismatched_name(entry) for entry in report["mismatched_keys"])

@@ -90,7 +90,7 @@ def read_json_object(path: Path) -> Config:
 
 def context_length(config: Config) -> int | None:
     """Return the number of tokens that the model holds, with what YaRN scaling adds."""
-    length = _positive_int(config, _CONTEXT_KEYS)
+    length = positive_int(config, _CONTEXT_KEYS)
     scaling = config.get("rope_scaling") or config.get("rope_parameters")
     if not length or not isinstance(scaling, dict):
         return length
@@ -109,11 +109,11 @@ def _is_plausible_number(value: object) -> bool:
 
 
 def vocab_size(config: Config) -> int | None:
-    return _positive_int(config, ("vocab_size", "padded_vocab_size"))
+    return positive_int(config, ("vocab_size", "padded_vocab_size"))
 
 
 def hidden_size(config: Config) -> int | None:
-    return _positive_int(config, ("hidden_size", "n_embd", "d_model"))
+    return positive_int(config, ("hidden_size", "n_embd", "d_model"))
 
 
 def has_experts(config: Config) -> bool:
@@ -126,7 +126,7 @@ def least_parameters(config: Config) -> int:
     The estimate errs low, since one that is too high could get a model refused as too large.
     """
     width = hidden_size(config) or 0
-    layers = _positive_int(config, ("num_hidden_layers", "num_layers", "n_layer")) or 0
+    layers = positive_int(config, ("num_hidden_layers", "num_layers", "n_layer")) or 0
     embedding = width * (vocab_size(config) or 0)
     # Only the query and output projections count, since those for keys and values can be much smaller.
     attention = 2 * width * width
@@ -134,7 +134,7 @@ def least_parameters(config: Config) -> int:
         # In a hybrid of Mamba and attention layers, a layer may have no feed-forward part.
         return embedding + layers * attention
     inner_keys = ("moe_intermediate_size", "intermediate_size", "ffn_hidden_size")
-    inner_width = _positive_int(config, inner_keys) or 3 * width
+    inner_width = positive_int(config, inner_keys) or 3 * width
     is_gated = config.get("hidden_act") == "silu"
     matrices = 3 if is_gated else 2
     feed_forward = matrices * width * inner_width
@@ -145,7 +145,7 @@ def least_parameters(config: Config) -> int:
 
 def _expert_count(config: Config) -> int:
     keys = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-    return _positive_int(config, keys) or 1
+    return positive_int(config, keys) or 1
 
 
 def activations(config: Config, *, has_fused_attention: bool) -> Activations | None:
@@ -154,23 +154,23 @@ def activations(config: Config, *, has_fused_attention: bool) -> Activations | N
     Layers reuse each other's memory, so only their widths count. The factors are fitted to the peaks of BERT,
     MPNet and Qwen3 models on a CPU. None means that the config gives no width.
     """
-    width = hidden_size(config) or _positive_int(config, ("dim",))
+    width = hidden_size(config) or positive_int(config, ("dim",))
     if width is None:
         return None
-    heads = _positive_int(config, ("num_attention_heads", "n_heads", "n_head")) or 1
-    head_size = _positive_int(config, ("head_dim",)) or 0
+    heads = positive_int(config, ("num_attention_heads", "n_heads", "n_head")) or 1
+    head_size = positive_int(config, ("head_dim",)) or 0
     attention_width = max(width, heads * head_size)
-    inner_width = _positive_int(config, ("intermediate_size", "hidden_dim", "n_inner")) or 4 * width
+    inner_width = positive_int(config, ("intermediate_size", "hidden_dim", "n_inner")) or 4 * width
     # Attention that is not fused writes out each head's scores.
     per_token_pair = 0 if has_fused_attention else heads
-    if _positive_int(config, ("num_key_value_heads",)):
+    if positive_int(config, ("num_key_value_heads",)):
         # A decoder writes out its causal mask.
         per_token_pair += 2
     return Activations(per_token=14 * attention_width + inner_width, per_token_pair=per_token_pair)
 
 
 def has_mamba_layers(config: Config) -> bool:
-    return bool(_positive_int(config, ("mamba_d_state", "ssm_state_size")))
+    return bool(positive_int(config, ("mamba_d_state", "ssm_state_size")))
 
 
 def has_vision(config: Config) -> bool:
@@ -278,7 +278,7 @@ def needs_remote_code(source: str) -> InputError:
     )
 
 
-def _positive_int(config: Config, keys: tuple[str, ...]) -> int | None:
+def positive_int(config: Config, keys: tuple[str, ...]) -> int | None:
     """Return the first positive whole number under one of these keys, in any section of the config."""
     for section in _sections(config):
         for key in keys:

@@ -6,7 +6,7 @@ from ovbench.models import config as configs
 from ovbench.models.disk import require_space
 from ovbench.models.recipe import stored_as
 from ovbench.models.resolve import fetch
-from ovbench.models.source import Source
+from ovbench.models.source import MTP_XML, Source, bin_name
 from ovbench.schema.model import CacheLayout, ModelInfo, Recipe
 from ovbench.schema.progress import Progress
 
@@ -50,11 +50,15 @@ def check_download_or_export(source: Source, recipe: Recipe | None) -> None:
 
 def with_estimated_weights(source: Source, stand_in: ModelInfo) -> ModelInfo:
     """Copy a model's provisional description, `stand_in`, with the size and format its weights will have."""
+    mtp_bytes = source.files.get(bin_name(MTP_XML), 0)
+    if stand_in.head == "mtp":
+        # Before an export, nothing tells the head's share of the weights.
+        return stand_in.model_copy(update={"size_bytes": mtp_bytes})
     if source.needs_export:
         weights = stored_as(stand_in.recipe or Recipe())
         size_bytes = int(source.parameters * _BYTES_PER_WEIGHT[weights])
         return stand_in.model_copy(update={"size_bytes": size_bytes, "weights": weights})
-    size_bytes = sum(source.files.values())
+    size_bytes = sum(source.files.values()) - mtp_bytes
     return stand_in.model_copy(update={"size_bytes": size_bytes, "weights": source.ir_weights})
 
 

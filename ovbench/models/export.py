@@ -32,7 +32,7 @@ from ovbench.models.recipe import (
 from ovbench.models.source import Source, display_name, weight_files
 from ovbench.schema.base import Frozen
 from ovbench.schema.errors import InputError, OvbenchError
-from ovbench.schema.model import LANGUAGE_KINDS, Kind, LocalModel, Recipe
+from ovbench.schema.model import LANGUAGE_KINDS, Head, Kind, LocalModel, Recipe
 from ovbench.schema.progress import Progress
 
 # Before a download of more bytes than this, the exporter is run once just to check the model. Starting it
@@ -61,6 +61,8 @@ class Job(Frozen):
     recipe: Recipe
     trust_remote_code: bool
     kind: Kind = "text"
+    head: Head | None = None
+    """The kind of draft head that the model is, if it is one."""
     check_only: bool = False
     """Whether to stop once the architecture and the tokenizer are found supported, which needs no weights."""
     overlay: str | None = None
@@ -101,6 +103,10 @@ def _check_recipe_and_exporter(source: Source, recipe: Recipe) -> None:
     if needs_calibration(recipe) and source.kind not in LANGUAGE_KINDS:
         cause = f"--compression {recipe.compression} fits only a language model to a text."
         raise InputError(cause, "Leave it out.")
+    if source.head and recipe.compression:
+        raise InputError(
+            f"--compression {recipe.compression} is for a whole model, not a draft head.", "Leave it out."
+        )
     width = configs.hidden_size(source.config)
     if width and recipe.group_size and width % recipe.group_size:
         raise group_does_not_divide(source.typed, recipe.group_size, width)
@@ -178,6 +184,7 @@ def _make(source: Source, recipe: Recipe, request: str, staging: Path, log: Path
         recipe=recipe,
         trust_remote_code=source.trust_remote_code,
         kind=source.kind,
+        head=source.head,
     )
     if needs_calibration(recipe):
         job.calibration_file.write_text(calibration_text(recipe, source.calibration), encoding="utf-8")

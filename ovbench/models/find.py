@@ -13,6 +13,7 @@ from ovbench.host.paths import expand_home
 from ovbench.inputs.text import nearest_path
 from ovbench.models import config as configs
 from ovbench.models.disk import unreadable
+from ovbench.models.heads import graph_head
 from ovbench.models.inspect import weight_format
 from ovbench.models.ir_checks import check_graph, check_ir, ir_kind
 from ovbench.models.safetensors import count_values
@@ -120,7 +121,15 @@ def _locate_folder(typed: str, folder: Path, trust_remote_code: bool) -> Source:
     if holds_ir(sizes):
         model, config = check_ir(folder, typed)
         kind = ir_kind(model, config, sizes)
-        return Source(typed, needs_export=False, config=config, files=files, folder=folder, kind=kind)
+        return Source(
+            typed,
+            needs_export=False,
+            config=config,
+            files=files,
+            folder=folder,
+            kind=kind,
+            head=graph_head(model),
+        )
 
     weights = weight_files(sizes)
     if not weights and (gguf_names := gguf_models(sizes)):
@@ -188,7 +197,9 @@ def _locate_on_hub(typed: str, trust_remote_code: bool) -> Source:
         folder = hub.download(source, descriptions, Progress())
         model, config = check_graph(folder, typed, listing.files)
         kind = ir_kind(model, config, listing.files)
-        return dataclasses.replace(source, config=config, kind=kind, ir_weights=weight_format(model))
+        return dataclasses.replace(
+            source, config=config, kind=kind, ir_weights=weight_format(model), head=graph_head(model)
+        )
 
     if "config.json" not in source.files:
         raise InputError(f"the repository {hub_id} holds neither {MODEL_XML} nor config.json.", MODEL_MAY_BE)

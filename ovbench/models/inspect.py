@@ -11,12 +11,13 @@ from pathlib import Path
 from ovbench.models import config as configs
 from ovbench.models.config import Config
 from ovbench.models.disk import hash_files, unreadable
+from ovbench.models.heads import graph_head
 from ovbench.models.ir import DYNAMIC, Constant, Ir, read_ir
 from ovbench.models.ir_checks import SETTINGS_FILES, check_ir, ir_kind
 from ovbench.models.paging import loses_positions
 from ovbench.models.recipe import read_manifest
-from ovbench.models.source import display_name, file_sizes, graph_in, ir_files
-from ovbench.schema.model import LANGUAGE_KINDS, CacheLayout, Footprint, ModelInfo, Recipe
+from ovbench.models.source import MTP_XML, bin_name, display_name, file_sizes, graph_in, ir_files
+from ovbench.schema.model import LANGUAGE_KINDS, CacheLayout, Footprint, ModelInfo, MtpHead, Recipe
 
 # The runtime does without these, but reads them where they exist. So they are part of a model's identity.
 _OPTIONAL_FILES = (
@@ -59,9 +60,10 @@ def inspect_ir(folder: Path, source: str) -> ModelInfo:
     """
     model, config = check_ir(folder, source)
     manifest = read_manifest(folder)
+    head = graph_head(model)
     try:
         names = file_sizes(folder)
-        graph_files = ir_files(names)
+        graph_files = ir_files(names, with_tokenizer=not head)
         optional_files = [name for name in _OPTIONAL_FILES if name in names]
         content_hash = hash_files(folder, graph_files + optional_files)
     except OSError as error:
@@ -81,10 +83,14 @@ def inspect_ir(folder: Path, source: str) -> ModelInfo:
     cache_layout = None
     if kind in LANGUAGE_KINDS:
         footprint = footprint_of(model, config)
-        cache_layout = _cache_layout(folder, model, config)
+        cache_layout = _cache_layout(graph_in(folder), model, config)
 
-    weight_paths = [folder / name for name in graph_files if name.endswith("model.bin")]
-    tokenizer = read_ir(folder / "openvino_tokenizer.xml")
+    weight_names = {name for name in graph_files if name.endswith("model.bin")}
+    mtp_head = None
+    if MTP_XML in graph_files:
+        mtp_head = _mtp_head(folder / MTP_XML, names[bin_name(MTP_XML)], config)
+        weight_names.remove(bin_name(MTP_XML))
+    tokenizer = None if head else read_ir(folder / "openvino_tokenizer.xml")
     return ModelInfo(
         source=source,
         name=display_name(source),
@@ -95,13 +101,21 @@ def inspect_ir(folder: Path, source: str) -> ModelInfo:
         weights=weight_format(model),
         recipe=recipe,
         compression=noted_recipe,
-        size_bytes=sum(path.stat().st_size for path in weight_paths),
+        size_bytes=sum(names[name] for name in weight_names),
         footprint=footprint,
         cache_layout=cache_layout,
         context_length=configs.context_length(config),
         vocab_size=_logits_width(model) or configs.vocab_size(config),
         exporter_versions=_exporter_versions(model, tokenizer),
+        head=head,
+        mtp_head=mtp_head,
     )
+
+
+def _mtp_head(xml: Path, size_bytes: int, config: Config) -> MtpHead:
+    graph = read_ir(xml)
+    layout = _cache_layout(xml, graph, config)
+    return MtpHead(weights=weight_format(graph), size_bytes=size_bytes, cache_layout=layout)
 
 
 def layer_weights(model: Ir) -> list[Constant]:
@@ -176,7 +190,7 @@ def _vocabulary_table_sizes(model: Ir) -> list[int]:
     return list(sizes_by_offset.values())
 
 
-def _cache_layout(folder: Path, model: Ir, config: Config) -> CacheLayout:
+def _cache_layout(xml: Path, model: Ir, config: Config) -> CacheLayout:
     """Work out the size of the model's KV cache and other state, and whether PagedAttention can run it."""
     values_per_token = 0
     values_per_sequence = 0
@@ -198,7 +212,7 @@ def _cache_layout(folder: Path, model: Ir, config: Config) -> CacheLayout:
         state_bytes=_BYTES_PER_STATE_VALUE * values_per_sequence,
         pageable=not values_per_token or "ScaledDotProductAttention" in model.layer_types,
         needs_prefix_cache=bool(values_per_sequence) and configs.has_mamba_layers(config),
-        paging_loses_positions=loses_positions(graph_in(folder), model),
+        paging_loses_positions=loses_positions(xml, model),
     )
 
 
@@ -227,12 +241,13 @@ def _logits_width(model: Ir) -> int | None:
     return None
 
 
-def _exporter_versions(model: Ir, tokenizer: Ir) -> dict[str, str]:
+def _exporter_versions(model: Ir, tokenizer: Ir | None) -> dict[str, str]:
     """Return the versions that the two graphs note of the packages that made them, by package name."""
     optimum_notes = model.rt_info.get("optimum")
     notes = dict(optimum_notes) if isinstance(optimum_notes, dict) else {}
     notes["openvino_version"] = model.rt_info.get("Runtime_version")
-    notes["openvino_tokenizers_version"] = tokenizer.rt_info.get("openvino_tokenizers_version")
+    if tokenizer:
+        notes["openvino_tokenizers_version"] = tokenizer.rt_info.get("openvino_tokenizers_version")
     versions = {}
     for key, value in sorted(notes.items()):
         if key.endswith("_version") and isinstance(value, str):

@@ -11,6 +11,7 @@ from pathlib import Path
 from ovbench.models import config as configs
 from ovbench.models.config import Config
 from ovbench.models.disk import is_lfs_pointer, unreadable
+from ovbench.models.heads import OLDER_DFLASH_EXPORT, checkpoint_head, graph_head
 from ovbench.models.ir import Ir, read_ir
 from ovbench.models.recipe import as_options, read_manifest
 from ovbench.models.source import (
@@ -37,7 +38,7 @@ def check_ir(folder: Path, source: str) -> tuple[Ir, Config]:
     try:
         sizes = file_sizes(folder)
         model, config = check_graph(folder, source, sizes)
-        for xml_name in ir_graphs(sizes):
+        for xml_name in ir_graphs(sizes, with_tokenizer=not graph_head(model)):
             weights_name = bin_name(xml_name)
             needed_bytes = _read_graph(folder, source, xml_name).bin_bytes
             if sizes[weights_name] < needed_bytes:
@@ -68,7 +69,10 @@ def check_graph(folder: Path, source: str, names: Collection[str]) -> tuple[Ir, 
             source, "it is an encoder-decoder model, which LLMPipeline cannot run"
         )
     model = _read_graph(folder, source, graph)
-    if ir_kind(model, config, names) in LANGUAGE_KINDS:
+    is_head = bool(graph_head(model))
+    if is_head or checkpoint_head(config):
+        _check_head(folder, source, model)
+    elif ir_kind(model, config, names) in LANGUAGE_KINDS:
         _check_language_model(folder, source, graph, model, config)
     elif graph == SPEECH_XML and not _is_stateful(model):
         raise StatelessModelError(
@@ -76,7 +80,7 @@ def check_graph(folder: Path, source: str, names: Collection[str]) -> tuple[Ir, 
             "optimum-cli makes such a model with --disable-stateful or a task without -with-past.",
             _export_again_advice(folder, source),
         )
-    for name in ir_files(names):
+    for name in ir_files(names, with_tokenizer=not is_head):
         if name not in names:
             raise _incomplete_error(folder, source, name, "is missing")
     return model, config
@@ -84,6 +88,8 @@ def check_graph(folder: Path, source: str, names: Collection[str]) -> tuple[Ir, 
 
 def ir_kind(model: Ir, config: Config, names: Collection[str]) -> Kind:
     """Tell an exported model's kind. For a language model, its files decide whether it has vision."""
+    if graph_head(model):
+        return "text"
     kind = configs.model_kind(config, names, model.outputs)
     if kind not in LANGUAGE_KINDS:
         return kind
@@ -102,6 +108,27 @@ def _missing_graph_name(names: Collection[str]) -> str:
 def _is_stateful(model: Ir) -> bool:
     """Tell whether the graph keeps its KV cache inside, in variables that ReadValue layers read."""
     return "ReadValue" in model.layer_types
+
+
+def _check_head(folder: Path, source: str, model: Ir) -> None:
+    """Refuse a draft head that GenAI would take for a whole model, or cannot run."""
+    if graph_head(model) == "dflash" and "token_type_ids" in model.inputs:
+        raise BrokenModelError(
+            f"the DFlash head {source} has the inputs that optimum-intel 2.4 gives it, "
+            "which OpenVINO GenAI 2026.4 cannot feed.",
+            OLDER_DFLASH_EXPORT,
+        )
+    if not graph_head(model):
+        raise BrokenModelError(
+            f"{source} is a draft head, but its graph lacks the mark by which OpenVINO GenAI knows one.",
+            _export_again_advice(folder, source),
+        )
+    if not _is_stateful(model):
+        raise StatelessModelError(
+            f"the draft head {source} is stateless: it keeps no KV cache inside, as OpenVINO GenAI needs. "
+            "optimum-cli makes such a head with --disable-stateful or --task text-generation.",
+            _export_again_advice(folder, source),
+        )
 
 
 def _check_language_model(folder: Path, source: str, graph: str, model: Ir, config: Config) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from ovbench.models import config as configs
 from ovbench.models.disk import require_space
 from ovbench.models.find import find_model, read_model_json
+from ovbench.models.heads import OLDER_DFLASH_EXPORT, checkpoint_head
 from ovbench.models.inspect import inspect_ir
 from ovbench.models.ir import read_ir
 from ovbench.models.mismatch import graph_difference, manifest_difference
@@ -20,7 +21,7 @@ from ovbench.models.recipe import MANIFEST, PRESET, as_options, check_recipe, re
 from ovbench.models.source import MODEL_XML, Source, graph_name, weight_files
 from ovbench.models.whisper import check_generation_config
 from ovbench.schema.errors import InputError
-from ovbench.schema.model import KIND_NAMES, LANGUAGE_KINDS, Kind, LocalModel, ModelInfo, Recipe
+from ovbench.schema.model import HEAD_NAMES, KIND_NAMES, LANGUAGE_KINDS, Kind, LocalModel, ModelInfo, Recipe
 from ovbench.schema.plan import Plan
 from ovbench.schema.progress import Progress
 
@@ -35,17 +36,25 @@ def locate(
     random_weights: bool = False,
     any_kind: bool = False,
     to_rerank: bool = False,
+    may_be_head: bool = False,
 ) -> Source:
     """Find the model that the user typed, and refuse all that can be refused without its weights.
 
     A path on disk wins over a Hub id. Without `to_run`, a GGUF file is taken even if OpenVINO GenAI cannot
     load it. With `random_weights`, a checkpoint needs no weight files. `any_kind` allows embedding, reranking
     and speech models beside language models. With `to_rerank`, a language model that can rank documents is
-    taken as a reranker.
+    taken as a reranker. `may_be_head` allows a draft head, which cannot run alone.
     """
     source = find_model(typed, trust_remote_code, to_run)
     if source.needs_export:
-        source = dataclasses.replace(source, kind=_checkpoint_kind(source, any_kind))
+        head = checkpoint_head(source.config)
+        kind = "text" if head else _checkpoint_kind(source, any_kind)
+        source = dataclasses.replace(source, kind=kind, head=head)
+    if source.head and not may_be_head:
+        raise InputError(
+            f"{typed} is the {HEAD_NAMES[source.head]} of another model, and cannot run alone.",
+            "Give that model as MODEL, and this as --draft-model.",
+        )
     if to_rerank and source.kind == "text" and configs.can_rerank_as_language_model(source.config):
         source = dataclasses.replace(source, kind="reranking")
     if source.kind not in LANGUAGE_KINDS and (random_weights or not any_kind):
@@ -59,7 +68,9 @@ def locate(
     return source
 
 
-def locate_for(plan: Plan, typed: str, *, any_kind: bool = False, to_rerank: bool = False) -> Source:
+def locate_for(
+    plan: Plan, typed: str, *, any_kind: bool = False, to_rerank: bool = False, may_be_head: bool = False
+) -> Source:
     """Locate a model with the plan's options, and give it the plan's calibration text.
 
     With `any_kind`, the model is wanted as a reranker if the plan has --documents, or if the caller has
@@ -72,6 +83,7 @@ def locate_for(plan: Plan, typed: str, *, any_kind: bool = False, to_rerank: boo
         random_weights=plan.random_weights,
         any_kind=any_kind,
         to_rerank=any_kind and (to_rerank or bool(plan.documents)),
+        may_be_head=may_be_head,
     )
     # Offline, the export may be all that is left of the model. Its files are checked when it is opened.
     if source.kind == "embedding" and not source.offline_reason:
@@ -160,6 +172,17 @@ def _checked_checkpoint(source: Source, random_weights: bool) -> Source:
     """Refuse a checkpoint that cannot be exported, and return it with only the files that are needed."""
     config = source.config
     files = source.files
+    if source.head == "dflash":
+        raise InputError(
+            f"{source.typed} is a DFlash head, and OpenVINO GenAI 2026.4 cannot run what the installed "
+            "optimum-intel makes of one.",
+            OLDER_DFLASH_EXPORT,
+        )
+    if random_weights and source.head:
+        raise InputError(
+            f"{source.typed} is a draft head, and one with random weights would draft nothing of use.",
+            "Leave out --random-weights.",
+        )
     if random_weights:
         config = {key: value for key, value in config.items() if key != "quantization_config"}
         files = _without_weights(files)
@@ -177,7 +200,8 @@ def _checked_checkpoint(source: Source, random_weights: bool) -> Source:
         check_generation_config(folder, source.typed)
     # Given no vocabulary, transformers builds an empty tokenizer without complaint.
     other_names = files.keys() - {"tokenizer_config.json"}
-    if not any(_TOKENIZER_FILES.fullmatch(name) for name in other_names):
+    has_tokenizer = any(_TOKENIZER_FILES.fullmatch(name) for name in other_names)
+    if not has_tokenizer and not source.head:
         raise InputError(
             f"{source.typed} holds no tokenizer, such as tokenizer.json.",
             "Save the model's tokenizer into the same folder, with tokenizer.save_pretrained.",

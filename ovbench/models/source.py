@@ -15,13 +15,15 @@ from pathlib import Path
 from ovbench.models import config as configs
 from ovbench.schema.address import is_address, parse_address
 from ovbench.schema.base import content_id
-from ovbench.schema.model import WORKER_FORMATS, Activations, Format, Kind
+from ovbench.schema.model import WORKER_FORMATS, Activations, Format, Head, Kind
 
 MODEL_XML = "openvino_model.xml"
 VISION_XML = "openvino_language_model.xml"
 SPEECH_XML = "openvino_decoder_model.xml"
 GRAPHS = (MODEL_XML, VISION_XML, SPEECH_XML)
 """An IR folder has one of these as its main graph. Vision and speech models have side graphs as well."""
+MTP_XML = "openvino_mtp_model.xml"
+"""The side graph of a head for multi-token prediction."""
 _REQUIRED_SIDE_GRAPHS = {
     VISION_XML: ("openvino_text_embeddings_model.xml", "openvino_vision_embeddings_model.xml"),
     SPEECH_XML: ("openvino_encoder_model.xml",),
@@ -77,6 +79,8 @@ class Source:
     """A checkpoint's parameter count, from its safetensors headers or from the Hub."""
     ir_weights: str | None = None
     """For an IR on the Hub, the format that most of its weights have, such as "int4"."""
+    head: Head | None = None
+    """The kind of draft head that this is. None means a whole model."""
 
     @property
     def runs_in_worker(self) -> bool:
@@ -192,7 +196,7 @@ def bin_name(xml_name: str) -> str:
     return xml_name.removesuffix("xml") + "bin"
 
 
-def ir_graphs(names: Collection[str]) -> list[str]:
+def ir_graphs(names: Collection[str], *, with_tokenizer: bool = True) -> list[str]:
     """List the .xml files that an IR needs, with its tokenizer's last. Some may be missing from `names`."""
     main_graph = graph_name(names)
     graphs = {main_graph}
@@ -202,14 +206,16 @@ def ir_graphs(names: Collection[str]) -> list[str]:
         for name in names:
             if match := _GRAPH_FILE.fullmatch(name):
                 graphs.add(f"{match[1]}.xml")
+    if not with_tokenizer:
+        return sorted(graphs)
     tokenizer_graphs = [name for name in TOKENIZER_IR if name.endswith(".xml")]
     return sorted(graphs) + tokenizer_graphs
 
 
-def ir_files(names: Collection[str]) -> list[str]:
+def ir_files(names: Collection[str], *, with_tokenizer: bool = True) -> list[str]:
     """List the .xml and .bin files that an IR needs, and that identify it. `names` may lack some."""
     files = []
-    for xml_name in ir_graphs(names):
+    for xml_name in ir_graphs(names, with_tokenizer=with_tokenizer):
         files += [xml_name, bin_name(xml_name)]
     return files
 

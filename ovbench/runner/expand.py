@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from ovbench import registry
 from ovbench.devices import resolve_device
+from ovbench.models.heads import has_mtp_head, head_as_draft, no_mtp_head_error, why_head_does_not_fit
 from ovbench.models.source import Source
 from ovbench.runner.device_settings import refuse_unusable_properties, settings_for_device
 from ovbench.runner.environments import Interpreter, survey_interpreters
@@ -29,7 +30,7 @@ from ovbench.schema.case import Adapter, Case, Speculation, Workload
 from ovbench.schema.errors import InputError, OvbenchError, TooLongError
 from ovbench.schema.machine import Environment
 from ovbench.schema.model import LANGUAGE_KINDS, ModelInfo, Recipe
-from ovbench.schema.plan import NONE, Plan, split_label
+from ovbench.schema.plan import MTP, NONE, Plan, split_label
 from ovbench.worker import calls
 from ovbench.worker.supervisor import Worker
 
@@ -147,11 +148,9 @@ def _local_cases(
     skip_absent_devices: bool,
 ) -> list[Case]:
     """Make the cases of the models that are not on a server. This also fills in `expansion.interpreters`."""
-    drafts = _draft_models(plan, expansion)
     adapters = _adapters(plan, expansion)
     interpreters = survey_interpreters(plan.python, expansion.runtime, expansion.own_environment)
     expansion.interpreters = {interpreter.name: interpreter for interpreter in interpreters}
-    speculations = _speculations(plan, drafts, expansion.own_environment)
     compile_caches = plan.compile_cache or ("off",)
 
     cases = []
@@ -165,6 +164,8 @@ def _local_cases(
 
         for variant in _model_variants(plan, models, devices, expansion.sources):
             model = _stand_in(expansion.sources[variant.typed], variant.recipe)
+            drafts = _draft_models(plan, model, expansion)
+            speculations = _speculations(plan, drafts, expansion.own_environment)
             combinations = itertools.product(
                 settings_by_device[variant.device], plan.prefix_cache, compile_caches, speculations, adapters
             )
@@ -231,14 +232,18 @@ def _stand_in(source: Source, recipe: Recipe | None) -> ModelInfo:
     )
 
 
-def _draft_models(plan: Plan, expansion: Expansion) -> list[ModelInfo | None]:
-    """List stand-ins for the draft models of speculative decoding. None means running without one."""
+def _draft_models(plan: Plan, model: ModelInfo, expansion: Expansion) -> list[ModelInfo | None]:
+    """List stand-ins for the draft models to try with `model`. None means running without one."""
     drafts: list[ModelInfo | None] = []
     for typed in plan.draft_model or (NONE,):
         if typed.lower() == NONE:
             drafts.append(None)
+        elif typed.lower() == MTP:
+            # The head is in the very export that it drafts for.
+            drafts.append(model.model_copy(update={"name": MTP, "head": "mtp"}))
         else:
-            drafts.append(_stand_in(expansion.sources[typed], None))
+            source = expansion.sources[typed]
+            drafts.append(_stand_in(source, None).model_copy(update={"head": head_as_draft(source)}))
     return drafts
 
 
@@ -271,6 +276,8 @@ def _for_each_draft_length(
                 lookup_ngram=lookup_ngram,
                 draft_device=draft_device,
                 confidence=plan.assistant_confidence,
+                tree_depth=plan.tree_depth,
+                branching_factor=plan.branching_factor,
             )
         else:
             yield Speculation(tokens=tokens, lookup_ngram=lookup_ngram)
@@ -294,6 +301,17 @@ def _adapters(plan: Plan, expansion: Expansion) -> list[Adapter | None]:
     return adapters
 
 
+def _why_head_is_wrong(case: Case, sources: Mapping[str, Source]) -> InputError | None:
+    """Return an error if the case's draft head does not exist, or was made for another model."""
+    draft = case.speculation.draft if case.speculation else None
+    if draft is None:
+        return None
+    draft_source = sources[draft.source]
+    if draft.head == "mtp" and not has_mtp_head(draft_source):
+        return no_mtp_head_error(draft_source)
+    return why_head_does_not_fit(sources[case.model.source], draft_source)
+
+
 def _add_cases_and_skips(plan: Plan, cases: Sequence[Case], expansion: Expansion) -> None:
     """Put each case that is not excluded into `expansion.cases`, or into its `skips` if it cannot run.
 
@@ -304,6 +322,8 @@ def _add_cases_and_skips(plan: Plan, cases: Sequence[Case], expansion: Expansion
         if not workload_ids:
             continue
         reason = expansion.absent_devices.get((case.python, case.device))
+        if reason is None:
+            reason = _why_head_is_wrong(case, expansion.sources)
         if reason is None:
             reason = pipeline_for(case.model.kind).why_case_is_impossible(case)
         if reason:

@@ -3,7 +3,7 @@
 A workload is what is asked of a loaded model, such as a prompt with its lengths. No weights are fetched yet.
 A pipeline is the code for one kind of model, such as speech, and all models of a plan must share one. A
 `Source` says where a model is. Its `runs_in_worker` is false for a model on a server. In a list of draft
-models or adapters, NONE asks for a case without one.
+models or adapters, NONE asks for a case without one, and MTP drafts with each model's own head.
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ovbench.models.adapter import locate_adapter
+from ovbench.models.heads import has_mtp_head, no_mtp_head_error
 from ovbench.models.resolve import locate_for
 from ovbench.models.source import Source
 from ovbench.runner.kinds import checked_kinds
@@ -18,7 +19,7 @@ from ovbench.runner.pipeline import pipeline_for
 from ovbench.runner.plan_size import refuse_too_many
 from ovbench.schema.case import Adapter, Workload
 from ovbench.schema.errors import InputError
-from ovbench.schema.plan import NONE, Plan, split_label
+from ovbench.schema.plan import DRAFT_WORDS, MTP, NONE, Plan, split_label
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ def locate_inputs(plan: Plan, workloads: Sequence[Workload] | None = None) -> Lo
     only_servers = not any(source.runs_in_worker for source in sources.values())
     if only_servers:
         return Located(workloads, sources, adapters={})
+    _refuse_idle_drafting_options(plan)
     sources |= _locate_drafts(plan, sources)
     return Located(workloads, sources, _locate_adapters(plan))
 
@@ -74,16 +76,44 @@ def _locate_models(plan: Plan, *, any_kind: bool, to_rerank: bool = False) -> di
     return sources
 
 
+def _refuse_idle_drafting_options(plan: Plan) -> None:
+    """Refuse a setting of speculative decoding that no case would use.
+
+    The Plan cannot do this, since stored plans may have one, and have to open.
+    """
+    given = plan.model_dump(exclude_defaults=True)
+    has_draft = any(typed.lower() != NONE for typed in plan.draft_model)
+    has_lookup = any(plan.prompt_lookup)
+    if "assistant_tokens" in given and not (has_draft or has_lookup):
+        raise InputError(
+            "--assistant-tokens does nothing without speculative decoding.",
+            "Add --draft-model or --prompt-lookup, or leave it out.",
+        )
+    if "lookup_ngram" in given and not has_lookup:
+        raise InputError(
+            "--lookup-ngram does nothing without prompt lookup.", "Add --prompt-lookup, or leave it out."
+        )
+
+
 def _locate_drafts(plan: Plan, models: dict[str, Source]) -> dict[str, Source]:
     """Find the draft models for speculative decoding. One that is also among `models` is not sought again."""
     drafts = {}
     for typed in plan.draft_model:
-        if typed.lower() == NONE:
+        if typed.lower() == MTP:
+            _require_mtp_head(models)
+        if typed.lower() in DRAFT_WORDS:
             continue
-        drafts[typed] = models.get(typed) or locate_for(plan, typed)
+        drafts[typed] = models.get(typed) or locate_for(plan, typed, may_be_head=True)
         if not drafts[typed].runs_in_worker:
             raise InputError("a server cannot be a draft model.", "Give --draft-model a model's files.")
     return drafts
+
+
+def _require_mtp_head(models: dict[str, Source]) -> None:
+    """Raise unless some model has an MTP head. Beside one that has, the others only skip that case."""
+    local_models = [source for source in models.values() if source.runs_in_worker]
+    if not any(has_mtp_head(source) for source in local_models):
+        raise no_mtp_head_error(local_models[0])
 
 
 def _locate_adapters(plan: Plan) -> dict[str, tuple[Adapter, Path]]:

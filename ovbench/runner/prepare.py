@@ -352,8 +352,15 @@ def _with_made_models(
 ) -> Case:
     """Return the case with its real models in place of the stand-ins."""
     speculation = stand_in.speculation
-    if speculation and draft:
-        speculation = speculation.model_copy(update={"draft": draft.info})
+    if speculation and speculation.draft and draft:
+        if speculation.head == "mtp" and not draft.info.mtp_head:
+            raise InputError(
+                f"config.json of {draft.info.source} names an MTP head, but its export has none.",
+                "Leave mtp out of --draft-model, or give a checkpoint with the head's weights.",
+            )
+        # The stand-in has the name that was asked for, which is "mtp" for the model's own head.
+        draft_info = draft.info.as_draft().model_copy(update={"name": speculation.draft.name})
+        speculation = speculation.model_copy(update={"draft": draft_info})
     # Another Python environment that is too old for the tokenizer gets its token ids from ours.
     borrows_tokenizer = False
     if interpreter.executable:

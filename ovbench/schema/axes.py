@@ -138,6 +138,14 @@ def _draft_confidence(case: Case) -> float | None:
     return case.speculation.confidence if case.speculation else None
 
 
+def _tree_depth(case: Case) -> int | None:
+    return case.speculation.tree_depth if case.speculation else None
+
+
+def _branching_factor(case: Case) -> int | None:
+    return case.speculation.branching_factor if case.speculation else None
+
+
 def _draft_tokens(case: Case) -> int | None:
     """Return the number of draft tokens for each step, unless a confidence threshold decides that."""
     if case.speculation and not case.speculation.confidence:
@@ -194,6 +202,8 @@ CASE_AXES = (
     Axis("symmetric", ("asymmetric", "symmetric"), read=_symmetric),
     Axis("draft_device", read=_draft_device),
     Axis("assistant_confidence", read=_draft_confidence),
+    Axis("tree_depth", read=_tree_depth),
+    Axis("branching_factor", read=_branching_factor),
     Axis("lora_mode", read=_lora_mode),
     Axis("pooling", "{} pooling"),
 )

@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 from ovbench.schema.base import Frozen, content_id
 from ovbench.schema.functions import Functions
 from ovbench.schema.input_limits import MAX_TOKENS
-from ovbench.schema.model import ModelInfo, Pooling
+from ovbench.schema.model import Head, ModelInfo, Pooling
 from ovbench.schema.scheduler import Scheduler
 
 Mode = Literal["fixed", "eos"]
@@ -124,7 +124,7 @@ class Prompt(Frozen):
 class Speculation(Frozen):
     """The settings of speculative decoding, in which several draft tokens are checked in one step.
 
-    The draft tokens come from a draft model, or else from a lookup in the prompt.
+    The draft tokens come from a draft model or head, or else from a lookup in the prompt.
     """
 
     tokens: int
@@ -136,6 +136,15 @@ class Speculation(Frozen):
     """The draft model's device. None means that of the main model."""
     confidence: float | None = None
     """If set, the draft model goes on drafting while it is this sure, instead of for `tokens` tokens."""
+    tree_depth: int | None = None
+    """If set, an EAGLE-3 head drafts a tree of this depth, of which the best `tokens` tokens are checked."""
+    branching_factor: int | None = None
+    """The number of branches at each level of that tree. None means 1."""
+
+    @property
+    def head(self) -> Head | None:
+        """The kind of head that drafts, or None for a whole draft model and for prompt lookup."""
+        return self.draft.head if self.draft else None
 
 
 class Adapter(Frozen):
@@ -176,6 +185,13 @@ class Case(Frozen):
         if self.speculation and self.speculation.draft:
             return [self.model, self.speculation.draft]
         return [self.model]
+
+    @property
+    def size_mb(self) -> float | None:
+        """The size of its model's weights. An MTP head is part of a model, and counts where it drafts."""
+        if self.speculation and self.speculation.head == "mtp":
+            return sum(model.size_mb or 0 for model in self.models)
+        return self.model.size_mb
 
     @property
     def id(self) -> str:

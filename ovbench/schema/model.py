@@ -20,6 +20,9 @@ KIND_NAMES: dict[Kind, str] = {
     "speech": "a speech model",
 }
 LANGUAGE_KINDS = ("text", "vision")
+Head = Literal["mtp", "eagle3", "dflash"]
+"""A kind of draft head, which proposes tokens from a model's hidden states, and cannot run alone."""
+HEAD_NAMES: dict[Head, str] = {"mtp": "MTP head", "eagle3": "EAGLE-3 head", "dflash": "DFlash head"}
 Pooling = Literal["cls", "mean", "last_token"]
 Format = Literal["ir", "gguf", "server", "transformers"]
 WORKER_FORMATS = ("ir", "gguf", "transformers")
@@ -77,6 +80,14 @@ class CacheLayout(Frozen):
     """Whether PagedAttention would run the graph, but with all tokens of a prompt at the same position."""
 
 
+class MtpHead(Frozen):
+    """The head for multi-token prediction in a model's folder. It is loaded only to draft tokens."""
+
+    weights: str | None
+    size_bytes: int
+    cache_layout: CacheLayout
+
+
 class Activations(Frozen):
     """How many values an embedding model or a reranker holds at the peak of a call, for each text."""
 
@@ -105,12 +116,24 @@ class ModelInfo(Frozen):
     compression: Recipe | None = None
     """The recipe that NNCF noted in the model, where another tool made the export."""
     size_bytes: int | None = None
+    """The size of the weights, without those of `mtp_head`."""
     footprint: Footprint | None = None
     cache_layout: CacheLayout | None = None
     activations: Activations | None = None
     context_length: int | None = None
     vocab_size: int | None = None
     exporter_versions: dict[str, str] = {}
+    head: Head | None = None
+    """The kind of draft head that this is. None means a whole model."""
+    mtp_head: MtpHead | None = None
+
+    def as_draft(self) -> "ModelInfo":
+        """Describe what is loaded where this is the draft model. That is only its MTP head, if it has one."""
+        if self.mtp_head is None:
+            return self
+        return self.model_copy(
+            update={**dict(self.mtp_head), "head": "mtp", "mtp_head": None, "footprint": None}
+        )
 
     @property
     def runs_in_worker(self) -> bool:

@@ -25,6 +25,9 @@ from ovbench.schema.text import codec_name, excerpt, require_whole_characters
 
 NONE = "none"
 """The word that stands for running without, in a list of draft models, adapters or schemas."""
+MTP = "mtp"
+"""The word that stands for each model's own head for multi-token prediction, in a list of draft models."""
+DRAFT_WORDS = (NONE, MTP)
 _NUMBER = r"\d+(?:\.\d+)?"
 _DURATION = re.compile(rf"(?:({_NUMBER})h)?(?:({_NUMBER})m(?:in)?)?(?:({_NUMBER})s?)?")
 _SECONDS_A_DAY = 86400
@@ -157,6 +160,8 @@ class Plan(Frozen):
     draft_model: Swept[Name] = ()
     draft_device: Name | None = None
     assistant_confidence: Annotated[float, Field(gt=0, le=1)] | None = None
+    tree_depth: Tokens | None = None
+    branching_factor: Tokens | None = None
     prompt_lookup: Swept[bool] = ()
     assistant_tokens: Annotated[Swept[Tokens], Field(min_length=1)] = (5,)
     lookup_ngram: Tokens = 3
@@ -314,6 +319,10 @@ class Plan(Frozen):
                 "draft_device and assistant_confidence are settings of a draft model.\n"
                 "Name one, or leave them out."
             )
+        if self.tree_depth and not self.draft_model:
+            raise ValueError("tree_depth is a setting of an EAGLE-3 head.\nName one, or leave it out.")
+        if self.branching_factor and not self.tree_depth:
+            raise ValueError("branching_factor does nothing without tree_depth.\nAdd that, or leave it out.")
         sequences = max(self.batch) * max(self.beams)
         if sequences > MAX_SEQUENCES:
             raise ValueError(

@@ -23,7 +23,7 @@ from ovbench.runner.schedule import ROUNDS_FOR_SEVERAL_CASES, budget_s
 from ovbench.schema.address import is_address
 from ovbench.schema.case import Workload
 from ovbench.schema.errors import InputError
-from ovbench.schema.plan import NONE, Plan, split_label, with_paths_in_rules
+from ovbench.schema.plan import DRAFT_WORDS, Plan, split_label, with_paths_in_rules
 from ovbench.schema.progress import Progress
 
 
@@ -73,11 +73,12 @@ def _plan_for_hosts(plan: Plan) -> Plan:
             models.append(f"{label}={_portable(typed)}")
         else:
             models.append(_portable(typed))
-    drafts = tuple(_portable(typed) for typed in plan.draft_model)
+    drafts = tuple(_portable_draft(typed) for typed in plan.draft_model)
     reference = plan.reference
     if reference:
         reference = _portable(reference)
-    plan = with_paths_in_rules(plan, ("model", "models", "draft_model"), _portable)
+    plan = with_paths_in_rules(plan, ("model", "models"), _portable)
+    plan = with_paths_in_rules(plan, ("draft_model",), _portable_draft)
     rounds = plan.rounds
     has_length = plan.rounds or plan.duration or budget_s(plan)
     if not has_length:
@@ -91,10 +92,18 @@ def _plan_for_hosts(plan: Plan) -> Plan:
 def _model_names(plan: Plan) -> list[str]:
     """List the plan's models, draft models and reference as they were typed, each once."""
     names = [typed for _, typed in map(split_label, plan.models)]
-    names += [typed for typed in plan.draft_model if typed.lower() != NONE]
+    names += [typed for typed in plan.draft_model if typed.lower() not in DRAFT_WORDS]
     if plan.reference:
         names.append(plan.reference)
     return [typed for typed in dict.fromkeys(names) if typed]
+
+
+def _portable_draft(typed: str) -> str:
+    """Rewrite a draft model's path as `_portable` does. The folder ./mtp must not turn into the word mtp."""
+    if typed.lower() in DRAFT_WORDS:
+        return typed
+    path = _portable(typed)
+    return f"./{path}" if path.lower() in DRAFT_WORDS else path
 
 
 def _portable(typed: str) -> str:

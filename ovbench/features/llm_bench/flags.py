@@ -148,11 +148,11 @@ def _add_generation(parser: argparse.ArgumentParser) -> None:
 
 def _add_speculative_decoding(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("Speculative decoding").add_argument
-    add("--draft_model", metavar="MODEL", help="the small model that drafts tokens")
+    add("--draft_model", metavar="MODEL", help="the small model or the head that drafts tokens")
     add("--draft_device", metavar="DEVICE", help="default: that of the main model")
     add("--num_assistant_tokens", type=int, metavar="N", help="draft tokens in each step")
     add("--assistant_confidence_threshold", type=float, metavar="P", help="or draft while this sure")
-    add("--sd_generation_config", metavar="JSON", help="either of those two, as a JSON object or its file")
+    add("--sd_generation_config", metavar="JSON", help="those two and an EAGLE-3 tree, as JSON or its file")
     add("--max_ngram_size", type=int, metavar="N", help="prompt lookup, with --num_assistant_tokens")
 
 

@@ -9,6 +9,8 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.catalogue import metric_of
 from ovbench.cli.console import print_text, progress_display
 from ovbench.cli.show import report_and_show, show_findings
 from ovbench.features.llm_bench.destinations import check_destinations
@@ -26,7 +28,6 @@ from ovbench.runner.environments import runtime_for
 from ovbench.runner.run import Run, RunRequest, open_run
 from ovbench.schema.case import Formatting, Message
 from ovbench.schema.errors import InputError, OvbenchError
-from ovbench.schema.finding import Finding
 from ovbench.schema.model import LANGUAGE_KINDS, Kind
 from ovbench.schema.plan import split_label
 from ovbench.schema.progress import Progress
@@ -58,7 +59,7 @@ def execute_flags(flags: Namespace, runtime: str = GENAI_RUNTIME, words: Sequenc
         report_and_show(results, as_json=True)
     else:
         results.write_report()
-        _show(lines, analysed.findings, results.folder)
+        _show(lines, analysed, results.folder)
     return 0 if results.ok else 1
 
 
@@ -136,9 +137,14 @@ def _write_files(flags: Namespace, lines: list[Line], result_folder: Path) -> No
             ) from None
 
 
-def _show(lines: list[Line], findings: Sequence[Finding], result_folder: Path) -> None:
+def _show(lines: list[Line], analysed: Analysed, result_folder: Path) -> None:
     """Print llm_bench's log on stdout, which scripts read, and everything else on stderr."""
     print_text("\n".join(log_lines(lines)))
+    for row in analysed.rows:
+        if row["acceptance_rate"] is not None:
+            rate = metric_of("acceptance_rate").show(row["acceptance_rate"])
+            print_text(f"Draft tokens accepted for {row['workload']}: {rate}", stderr=True)
+    findings = analysed.findings
     show_findings(findings, stderr=True)
     advice = " ".join(f"{finding.message} {finding.remedy}" for finding in findings)
     if note := flags_note(advice):

@@ -20,11 +20,16 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_PLAN_BYTES
 from ovbench.schema.model import KIND_NAMES, LANGUAGE_KINDS, Kind
 from ovbench.schema.options import option_name
-from ovbench.schema.plan import Plan, parse_plan, parse_settings, split_label
+from ovbench.schema.plan import MTP, Plan, parse_plan, parse_settings, split_label
 from ovbench.schema.scheduler import Scheduler
 from ovbench.schema.text import excerpt
 
-_SPECULATION_KEYS = ("num_assistant_tokens", "assistant_confidence_threshold")
+_SPECULATION_KEYS = (
+    "num_assistant_tokens",
+    "assistant_confidence_threshold",
+    "tree_depth",
+    "branching_factor",
+)
 _LAYOUT_FOLDERS = {"pytorch", "ov", "dldt", "compressed_weights"}
 """The folders that llm_bench's layout puts between a model's name and its precision."""
 _FLAG_BY_PLAN_FIELD = {
@@ -45,6 +50,8 @@ _FLAG_BY_PLAN_FIELD = {
     "lora_mode": "--lora_mode",
     "draft_model": "--draft_model",
     "draft_device": "--draft_device",
+    "tree_depth": "tree_depth in --sd_generation_config",
+    "branching_factor": "branching_factor in --sd_generation_config",
 }
 """The flag of llm_bench for each field of a Plan whose option in `ovbench run` is spelled otherwise."""
 
@@ -231,8 +238,13 @@ def _speculation_values(flags: Namespace) -> dict[str, object]:
         raise InputError("--draft_model and --max_ngram_size are two ways to draft tokens.", "Keep one.")
     if uses_lookup and draft_tokens is None:
         raise InputError("--max_ngram_size needs num_assistant_tokens.", "Add that setting.")
+    # A depth of 0 and a single branch are GenAI's defaults, and mean a chain of draft tokens.
+    tree_depth = config.get("tree_depth")
+    branching_factor = config.get("branching_factor")
     return {
-        "draft_model": flags.draft_model,
+        "draft_model": _draft_model(flags),
+        "tree_depth": None if tree_depth == 0 else tree_depth,
+        "branching_factor": None if branching_factor == 1 else branching_factor,
         "draft_device": flags.draft_device,
         # In GenAI, setting one of these two to 0 chooses the other.
         "assistant_tokens": None if confidence else draft_tokens,
@@ -240,6 +252,14 @@ def _speculation_values(flags: Namespace) -> dict[str, object]:
         "prompt_lookup": uses_lookup or None,
         "lookup_ngram": flags.max_ngram_size,
     }
+
+
+def _draft_model(flags: Namespace) -> str | None:
+    """Return the draft model for the plan. In llm_bench it is always a path, so a folder named mtp wins."""
+    typed: str | None = flags.draft_model
+    if typed and typed.lower() == MTP and os.path.isdir(typed):  # noqa: PTH112
+        return f"./{typed}"
+    return typed
 
 
 def _lora_values(flags: Namespace) -> dict[str, object]:

@@ -179,7 +179,7 @@ def _quality_values(case: Case, evaluations: Mapping[str, Evaluation], trials: I
     else:
         reasons |= _reason_for_all(metrics.CHANGE_METRICS, _NO_REFERENCE)
 
-    values["size_mb"] = case.model.size_mb
+    values["size_mb"] = case.size_mb
     reasons["size_mb"] = "the server does not tell"
     values["null_reasons"] = {key: reason for key, reason in reasons.items() if values[key] is None}
     return values

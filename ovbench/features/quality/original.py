@@ -32,7 +32,7 @@ class TransformersBackend(LogitScorer):
     def __init__(self, location: str, typed_name: str, *, trust_remote_code: bool) -> None:
         """`location` is the model's folder. `typed_name` is what the user called it, for messages."""
         self._typed_name = typed_name
-        self._load_arguments = {
+        self._load_arguments: dict[str, Any] = {
             "pretrained_model_name_or_path": location,
             "trust_remote_code": trust_remote_code,
         }

@@ -26,8 +26,10 @@ from ovbench.models.credentials import without_credentials
 from ovbench.models.disk import is_disk_full
 from ovbench.models.export import Event, Job
 from ovbench.models.exporter.tokenizer import check_ids, convert
+from ovbench.models.heads import MTP_LAYERS
 from ovbench.models.overlay import RELEASES
 from ovbench.models.recipe import PRESET, has_quantized_weights, stored_as
+from ovbench.models.safetensors import DAMAGED, read_header
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import LANGUAGE_KINDS
 
@@ -78,7 +80,8 @@ def export(job: Job, tell: Tell) -> Event:
     tokenizer_folder = job.staging / "tokenizer"
     # The tokenizer is converted before a change of release, since transformers 4 cannot read what 5 has
     # saved. But a tokenizer's own code needs its model's release. An earlier run may have converted it.
-    if not tokenizer_folder.exists() and not (needed_release and _has_own_tokenizer_code(job)):
+    lacks_tokenizer = not job.head and not tokenizer_folder.exists()
+    if lacks_tokenizer and not (needed_release and _has_own_tokenizer_code(job)):
         _convert_tokenizer(job, tokenizer_folder, tell)
     if needed_release:
         return Event(kind="needs-transformers", text=needed_release)
@@ -101,9 +104,9 @@ def export(job: Job, tell: Tell) -> Event:
 
     tell(Event(kind="stage", text="converting to OpenVINO IR"))
     converted = job.staging / "uncompressed" if has_quantized_weights(recipe) else job.output
-    with _refusing_incomplete_checkpoint(job):
-        _convert_model(job, checkpoint, task, config, converted)
-    shutil.copytree(tokenizer_folder, converted, dirs_exist_ok=True)
+    _convert_model(job, checkpoint, task, config, converted, tell)
+    if not job.head:
+        shutil.copytree(tokenizer_folder, converted, dirs_exist_ok=True)
     _copy_embedder_files(job.source, converted)
 
     if has_quantized_weights(recipe):
@@ -111,7 +114,7 @@ def export(job: Job, tell: Tell) -> Event:
 
         tell(Event(kind="stage", text=f"compressing to {stored_as(recipe)}"))
         recipe = compress(job, converted, task, tell)
-    if job.kind in LANGUAGE_KINDS:
+    if job.kind in LANGUAGE_KINDS and not job.head:
         gc.collect()
         tell(Event(kind="stage", text="checking that it generates"))
         _generate_a_token(job.output, task)
@@ -153,13 +156,19 @@ def _needed_transformers_release(job: Job, config: configs.Config, task: str) ->
 
     family = configs.model_type(config)
     try:
-        exporter = TasksManager.get_exporter_config_constructor(
+        constructor = TasksManager.get_exporter_config_constructor(
             "openvino", model_type=family, task=task, library_name="transformers"
-        ).func
+        )
     except (KeyError, ValueError) as error:
         library = "OpenVINO GenAI" if configs.has_vision(config) and task == _TEXT_TASK else "optimum-intel"
         raise _unsupported_error(job, family, f"the installed {library} does not know it") from error
 
+    exporter = constructor.func
+    if job.head == "eagle3":
+        from ovbench.models.exporter.eagle import eagle_config
+
+        # The head of a vision-language model has limits of its own, which only an instance shows.
+        exporter = constructor(eagle_config(job.source))
     # optimum checks these too, but only after it has loaded the weights.
     oldest = getattr(exporter, "MIN_TRANSFORMERS_VERSION", None)
     newest = getattr(exporter, "MAX_TRANSFORMERS_VERSION", None)
@@ -245,30 +254,69 @@ def _refusing_incomplete_checkpoint(job: Job) -> Iterator[None]:
         yield
 
 
-def _convert_model(job: Job, source: Path, task: str, config: configs.Config, folder: Path) -> None:
+def _convert_model(
+    job: Job, source: Path, task: str, config: configs.Config, folder: Path, tell: Tell
+) -> None:
     """Have optimum-intel convert the Hugging Face model in `source` to an uncompressed IR in `folder`."""
     from optimum.exporters.openvino import main_export
     from optimum.intel import OVConfig
+    from transformers import AutoConfig
 
     weights = job.recipe.weights
+    dtype = "auto" if has_quantized_weights(job.recipe) else weights
+    has_newer_rope_keys = (
+        job.overlay and job.overlay.startswith("4.") and "rope_parameters" in json.dumps(config)
+    )
+    if job.head == "eagle3":
+        from ovbench.models.exporter.eagle import convert_eagle_head, eagle_config
+
+        head_config = eagle_config(source)
+        if has_newer_rope_keys:
+            _add_older_rope_keys(head_config)
+        convert_eagle_head(job, head_config, task, dtype, folder)
+        return
+
     loading_options: dict[str, Any] = {}
     # transformers keeps a checkpoint's own dtype unless told, so an export called fp32 could hold bf16.
     if weights == "fp32" or (weights == "fp16" and not configs.is_16_bit(config)):
         loading_options["torch_dtype"] = "float32"
-    if job.overlay and job.overlay.startswith("4.") and "rope_parameters" in json.dumps(config):
-        loading_options["config"] = _config_with_older_rope_keys(source, job.trust_remote_code)
-    dtype = "auto" if has_quantized_weights(job.recipe) else weights
-    main_export(
-        str(source),
-        folder,
-        task=task,
-        library_name="transformers",
-        # With no OVConfig, a model of a billion weights or more is silently compressed to int8.
-        ov_config=OVConfig(dtype=dtype),
-        model_loading_kwargs=loading_options,
-        stateful=True,
-        trust_remote_code=job.trust_remote_code,
-    )
+    if has_newer_rope_keys:
+        loading_options["config"] = AutoConfig.from_pretrained(
+            source, trust_remote_code=job.trust_remote_code
+        )
+        _add_older_rope_keys(loading_options["config"])
+    elif task == _VISION_TASK and _lacks_its_mtp_head(source, config):
+        # optimum-intel would fail. transformers drops those tensors, so most fine-tuned models lack them.
+        tell(Event(kind="note", text="its config.json names an MTP head, but its weights hold none"))
+        loading_options["config"] = AutoConfig.from_pretrained(
+            source, trust_remote_code=job.trust_remote_code
+        )
+        loading_options["config"].get_text_config().update({MTP_LAYERS: 0})
+    with _refusing_incomplete_checkpoint(job):
+        main_export(
+            str(source),
+            folder,
+            task=task,
+            library_name="transformers",
+            # With no OVConfig, a model of a billion weights or more is silently compressed to int8.
+            ov_config=OVConfig(dtype=dtype),
+            model_loading_kwargs=loading_options,
+            stateful=True,
+            trust_remote_code=job.trust_remote_code,
+        )
+
+
+def _lacks_its_mtp_head(source: Path, config: configs.Config) -> bool:
+    """Tell whether a checkpoint's config names a head for multi-token prediction that its weights lack."""
+    if not configs.positive_int(config, (MTP_LAYERS,)):
+        return False
+    for file in source.glob("*.safetensors"):
+        # transformers reports a damaged file.
+        with contextlib.suppress(*DAMAGED):
+            tensors, _ = read_header(file)
+            if any(name.startswith("mtp.") for name in tensors):
+                return False
+    return True
 
 
 def _copy_embedder_files(source: Path, folder: Path) -> None:
@@ -279,22 +327,18 @@ def _copy_embedder_files(source: Path, folder: Path) -> None:
             shutil.copyfile(source / name, folder / copy_name)
 
 
-def _config_with_older_rope_keys(source: Path, trust_remote_code: bool) -> Any:
-    """Load a config that transformers 5 saved, with its rotary settings under the keys of transformers 4.
+def _add_older_rope_keys(config: Any) -> None:
+    """Put the rotary settings of a config that transformers 5 saved under the keys of transformers 4.
 
     transformers 4 would ignore "rope_parameters", and silently rotate by its own defaults.
     """
-    from transformers import AutoConfig
-
-    config = AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
     text_config = config.get_text_config()
     rope = dict(getattr(text_config, "rope_parameters", None) or {})
     for key in ("rope_theta", "partial_rotary_factor"):
         if key in rope:
             text_config.update({key: rope.pop(key)})
-    if rope.get("rope_type", "default") != "default":
+    if rope.get("rope_type", "default") != "default" or "mrope_section" in rope:
         text_config.rope_scaling = rope
-    return config
 
 
 def _generate_a_token(folder: Path, task: str) -> None:

@@ -6,6 +6,7 @@ model. `tell` sends an event to the parent process.
 
 import re
 from collections.abc import Callable, Iterator, Sequence, Sized
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from ovbench.models.exporter.presets import Protection, apply_preset, protection
 from ovbench.models.graph_inputs import GraphInputs
 from ovbench.models.ir import read_ir
 from ovbench.models.recipe import PER_CHANNEL, PRESET, stored_as
-from ovbench.models.source import copy_file, file_sizes, graph_in
+from ovbench.models.source import MTP_XML, copy_file, file_sizes, graph_in
 from ovbench.schema.model import LANGUAGE_KINDS, Recipe
 
 _NNCF_OPTIONS_BY_COMPRESSION = {
@@ -33,6 +34,8 @@ _NNCF_OPTIONS_BY_COMPRESSION = {
 _SAMPLES = 128
 _SHORTEST_SAMPLE_CHARS = 128
 _LONGEST_SAMPLE_CHARS = 1024
+# NNCF takes an MTP head's rotary frequencies for a layer of width 1, which no group size would divide.
+_ROTARY_LAYERS = ".*rotary_emb.*"
 # Where NNCF notes its settings in a model's metadata.
 _NNCF_NOTE = ["nncf", "weight_compression"]
 
@@ -47,9 +50,11 @@ def compress(job: Job, converted: Path, task: str, tell: Callable[[Event], None]
     job.output.mkdir()
     main_graph = graph_in(converted)
     graphs = sorted({main_graph, *converted.glob("openvino_*_model.xml")})
-    # As in optimum-cli, the recipe covers Whisper's encoder too, but a language model's side graphs, such as
-    # its vision encoder, become int8. Unlike there, so does a head for multi-token prediction.
-    recipe_graphs = [main_graph] if job.kind in LANGUAGE_KINDS else graphs
+    # As in optimum-cli, the recipe covers Whisper's encoder and a head for multi-token prediction too. A
+    # language model's other side graphs, such as its vision encoder, become int8.
+    recipe_graphs = graphs
+    if job.kind in LANGUAGE_KINDS:
+        recipe_graphs = [xml for xml in graphs if xml.name in (main_graph.name, MTP_XML)]
     protected = _present_in(main_graph, protection(job))
     group_size = _compress_in_largest_groups(job, recipe_graphs, protected, tell)
     for xml in graphs:
@@ -149,7 +154,12 @@ def _compress_graph(job: Job, xml: Path, group_size: int, protected: Protection)
     """Read one graph, and return it as an OpenVINO model with its weights compressed by the job's recipe."""
     recipe = job.recipe
     model = ov.Core().read_model(xml)
-    dataset = _calibration_dataset(job, xml.parent, model) if recipe.compression else None
+    compression = recipe.compression
+    if xml.name == MTP_XML:
+        # An MTP head reads hidden states and not text, so it cannot be fitted to the calibration text.
+        compression = None
+        protected = replace(protected, uncompressed=(*protected.uncompressed, _ROTARY_LAYERS))
+    dataset = _calibration_dataset(job, xml.parent, model) if compression else None
     symmetry = "sym" if recipe.symmetric else "asym"
     model = nncf.compress_weights(
         model,
@@ -158,7 +168,7 @@ def _compress_graph(job: Job, xml: Path, group_size: int, protected: Protection)
         ratio=recipe.ratio or 1.0,
         dataset=dataset,
         ignored_scope=_ignored_scope(protected.uncompressed + protected.as_int8),
-        **_NNCF_OPTIONS_BY_COMPRESSION[recipe.compression],
+        **_NNCF_OPTIONS_BY_COMPRESSION[compression],
     )
     if protected.as_int8:
         # A second pass makes int8 of those layers. It overwrites NNCF's note of the int4 settings, which is

@@ -1,6 +1,7 @@
 """Build GenAI's settings for one generation, and read the counters in its result."""
 
 import statistics
+from collections.abc import Sequence
 from typing import Any
 
 import openvino_genai as genai
@@ -21,6 +22,9 @@ def base_config(case: Case, max_new_tokens: int) -> Any:
     elif case.speculation:
         config.num_assistant_tokens = case.speculation.tokens
         config.max_ngram_size = case.speculation.lookup_ngram or 0
+    if case.speculation and case.speculation.tree_depth:
+        config.tree_depth = case.speculation.tree_depth
+        config.branching_factor = case.speculation.branching_factor or 1
     return config
 
 
@@ -96,7 +100,11 @@ def drafting_counts(case: Case, result: Any) -> dict[str, int]:
     lengths = [len(ids) for ids in result.tokens]
     step_tokens = result.perf_metrics.raw_metrics.m_batch_sizes
     counters = result.extended_perf_metrics
-    if hasattr(counters, "get_num_draft_tokens"):
+    if case.speculation.head == "dflash":
+        # Its counters stay at 0.
+        drafted = drafted_in_blocks(step_tokens, case.speculation.tokens)
+        accepted = sum(lengths) - len(step_tokens)
+    elif hasattr(counters, "get_num_draft_tokens"):
         drafted = counters.get_num_draft_tokens()
         accepted = counters.get_num_accepted_tokens()
     elif case.speculation.draft:
@@ -112,3 +120,13 @@ def drafting_counts(case: Case, result: Any) -> dict[str, int]:
         return {}
     drafted, accepted = completed_counts
     return {"drafted_tokens": drafted, "accepted_tokens": accepted}
+
+
+def drafted_in_blocks(step_tokens: Sequence[int], block_tokens: int) -> int:
+    """Count a DFlash head's draft tokens: a block for each step after the first, up to the last token."""
+    drafted = 0
+    remaining = sum(step_tokens[1:])
+    for tokens in step_tokens[1:]:
+        drafted += min(block_tokens, remaining - 1)
+        remaining -= tokens
+    return drafted

@@ -17,6 +17,7 @@ from ovbench.pipelines.text.prompting import SHORTEST_REQUEST, common_prefix_len
 from ovbench.pipelines.text.structured import invalid_json
 from ovbench.pipelines.text.thinking_findings import unfinished_thinking
 from ovbench.pipelines.text.twins import sound_with_larger_weights
+from ovbench.pipelines.text.unused_head import unused_mtp_head
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.text import counted, excerpt, shell_line
 from ovbench.schema.trial import why_steps_are_wrong
@@ -81,7 +82,7 @@ SPECULATION_CHANGED_OUTPUT = Code(
     "guessing-changed-output",
     severity="warning",
     symptom="figures",
-    cause="A draft model or prompt lookup gave other greedy text than the same case without it.",
+    cause="A draft model or head, or prompt lookup, gave other greedy text than the same case without it.",
     cure="Checking several tokens at once rounds differently, which can turn a close choice. To tell that "
     "from a fault, compare both with `--weights fp32 --set INFERENCE_PRECISION_HINT=f32 --kv-precision f32`.",
     bends_timings=False,
@@ -142,6 +143,7 @@ def text_findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     yield from _short_output(sampled)
     yield from _nondeterministic(judged)
     yield from _speculation_changed_output(judged)
+    yield from unused_mtp_head(judged)
     yield from _cache_hits(sampled)
     yield from _uncached_context(sampled)
     yield from unfinished_thinking(judged)

@@ -212,7 +212,10 @@ class GenAIBackend:
             # `prepare` checks later prompts against the lengths that the NPU was compiled for.
             self._case = self._case.model_copy(update={"properties": properties})
         elif (
-            demand.keep_history and self._case.model.kind == "text" and hasattr(self._pipeline, "start_chat")
+            demand.keep_history
+            and not cache
+            and self._case.model.kind == "text"
+            and hasattr(self._pipeline, "start_chat")
         ):
             self._reuse = StateReuse(self._pipeline)
 

@@ -21,7 +21,7 @@ from ovbench.pipelines.text.findings import text_findings
 from ovbench.pipelines.text.glance import glance
 from ovbench.pipelines.text.metrics import METRICS, trial_figures, trial_timing
 from ovbench.pipelines.text.outputs import outputs_by_prompt
-from ovbench.pipelines.text.tables import case_table, legend, timing_table
+from ovbench.pipelines.text.tables import OCCASIONAL_COLUMNS, case_table, legend, timing_table
 from ovbench.pipelines.text.thinking_report import answer_statements
 from ovbench.report.overview import figure_cell
 from ovbench.report.part import Cell, Part, Section
@@ -68,7 +68,11 @@ def _overview_covers(rows: Sequence[SpeedRow]) -> bool:
 
 
 def _overview_cells(analysed: Analysed, summary: CaseSummary) -> Iterator[Cell]:
-    """Yield a case's cells in the overview: where its output loops, and its lowest share of valid JSON."""
+    """Yield a case's cells in the overview: where its output loops, and its lowest share of valid JSON.
+
+    Before those stands the acceptance rate of the row that gives the case's speed, which it explains.
+    """
+    yield figure_cell(summary.lead, "acceptance_rate")._replace(heading=OCCASIONAL_COLUMNS["acceptance_rate"])
     rows = analysed.rows_of_case(summary.first)
     if any(row["answer_loop_period"] for row in rows):
         loops_in = "answer"

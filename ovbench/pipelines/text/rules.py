@@ -12,8 +12,13 @@ from ovbench.devices import ATTENTION, kind_of, runs_on_cpu_threads
 from ovbench.pipelines.genai.memory import SMALLER_WEIGHTS, memory_text, room_bytes
 from ovbench.pipelines.text.prompting import check_length
 from ovbench.pipelines.text.sizing import attention_candidates, memory_needs
+from ovbench.pipelines.text.speculation import (
+    speculation_conflict,
+    why_head_cannot_draft,
+    why_models_cannot_speculate,
+)
 from ovbench.schema.backend import Demand
-from ovbench.schema.case import Case, Speculation, Workload
+from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.load import KV_CACHE_TOKENS
 from ovbench.schema.machine import Device
@@ -48,7 +53,7 @@ def _settings_conflict(case: Case) -> str | None:
         return "an NPU's KV cache has no scales, so whole numbers in it would give wrong tokens."
     if case.prefix_cache and uses_sdpa:
         return "--prefix-cache needs PagedAttention, not SDPA."
-    if case.speculation and (conflict := _speculation_conflict(case, case.speculation)):
+    if case.speculation and (conflict := speculation_conflict(case, case.speculation)):
         return conflict
     if case.lora and case.model.format == "gguf":
         return "OpenVINO GenAI would silently ignore a LoRA adapter on a GGUF file."
@@ -56,20 +61,6 @@ def _settings_conflict(case: Case) -> str | None:
         return "scheduler settings need PagedAttention, not SDPA."
     if case.speculation and case.speculation.lookup_ngram and on_npu:
         return "an NPU has no prompt lookup."
-    return None
-
-
-def _speculation_conflict(case: Case, speculation: Speculation) -> str | None:
-    draft = speculation.draft
-    device_kinds = (kind_of(case.device), kind_of(speculation.draft_device or ""))
-    if draft and speculation.lookup_ngram:
-        return "a draft model and prompt lookup exclude each other."
-    if draft and "NPU" in device_kinds:
-        return "with a draft model and an NPU, OpenVINO GenAI misses end tokens and reports wrong timings."
-    if case.properties.get(ATTENTION) == "SDPA":
-        return "speculative decoding needs PagedAttention, not SDPA."
-    if draft and draft.format == "gguf":
-        return "OpenVINO GenAI takes only IR as a draft model, not a GGUF file."
     return None
 
 
@@ -95,6 +86,8 @@ def why_workload_is_impossible(case: Case, workload: Workload, input_tokens: int
             "OpenVINO GenAI computes a hybrid model wrongly where a batch goes on from one cached state.",
             "Use --batch 1, or leave out --prefix-cache or --depth.",
         )
+    if head_error := why_head_cannot_draft(case, workload, input_tokens):
+        return head_error
     if workload.image_count:
         return _why_pictures_are_impossible(case, workload)
     return None
@@ -145,13 +138,7 @@ def _why_pictures_are_impossible(case: Case, workload: Workload) -> InputError |
 
 def why_unloadable(case: Case, users: int | None) -> InputError | None:
     """Check a case against what its exported model turned out to be. `users` is set for a load test."""
-    draft = case.speculation.draft if case.speculation else None
-    models = [case.model, draft] if draft else [case.model]
-    if draft and any(model.kind == "vision" for model in models):
-        return InputError(
-            "OpenVINO GenAI takes no draft model for a vision-language model, and none as a draft.",
-            "Use --prompt-lookup, or language models.",
-        )
+    models = case.models
     if case.speculation and any(model.has_random_weights for model in models):
         return InputError(
             "the gain from speculative decoding depends on the text, and random weights write none.",
@@ -164,6 +151,10 @@ def why_unloadable(case: Case, users: int | None) -> InputError | None:
             "OpenVINO GenAI computes Mamba layers wrongly under PagedAttention without its prefix cache.",
             "Leave out speculative decoding, and give `ovbench load` --prefix-cache.",
         )
+    if case.speculation and (error := why_models_cannot_speculate(case, case.speculation)):
+        return error
+    if users and case.speculation and case.speculation.head == "dflash":
+        return InputError("a DFlash head serves one request at a time.", "Measure it with `ovbench run`.")
     # The checks below matter only where PagedAttention is the one choice, as it is in a load test.
     if "SDPA" in attention_candidates(case) and not users:
         return None

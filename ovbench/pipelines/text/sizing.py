@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from ovbench.devices import ATTENTION, auto_properties, kind_of
 from ovbench.pipelines.genai.memory import GIB, kv_bytes_per_token, weights_bytes
+from ovbench.pipelines.text.speculation import allows_prefix_cache
 from ovbench.schema.backend import Demand, MemoryNeed
 from ovbench.schema.case import Case, Scalar
 from ovbench.schema.load import KV_CACHE_TOKENS
@@ -104,7 +105,8 @@ def paged_cache(case: Case, demand: Demand, device: str) -> PagedCache:
 
 def _caches_prefixes(case: Case, demand: Demand) -> bool:
     """Tell whether the prefix cache is on. Unless the user asked for it, it is emptied before each trial."""
-    return case.prefix_cache or demand.keep_history or case.model.needs_prefix_cache
+    reuses_turns = demand.keep_history and allows_prefix_cache(case)
+    return case.prefix_cache or reuses_turns or case.model.needs_prefix_cache
 
 
 def _draft_tokens(case: Case) -> int:

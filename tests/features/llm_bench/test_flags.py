@@ -65,6 +65,14 @@ def test_the_defaults_are_those_of_llm_bench():
             {"draft_model": ("d",), "assistant_tokens": (7,)},
         ),
         (
+            ["--draft_model", "d", "--sd_generation_config", '{"tree_depth": 2, "branching_factor": 3}'],
+            {"draft_model": ("d",), "tree_depth": 2, "branching_factor": 3},
+        ),
+        (
+            ["--draft_model", "mtp", "--sd_generation_config", '{"tree_depth": 0, "branching_factor": 1}'],
+            {"draft_model": ("mtp",)},
+        ),
+        (
             ["--lora", "a", "--lora_alphas", 0.5, "--lora_mode", "fuse"],
             {"lora": ("a",), "lora_alpha": 0.5, "lora_mode": "fuse"},
         ),
@@ -153,7 +161,9 @@ def test_the_page_has_every_flag(capsys):
         (CACHING, "--disable_prompt_permutation"),
         (["--draft_model", "d", "--num_assistant_tokens", 0], "--num_assistant_tokens"),
         (["--draft_model", "d", "--max_ngram_size", 3, "--num_assistant_tokens", 2], "--max_ngram_size"),
-        (["--draft_model", "d", "--sd_generation_config", '{"tree_depth": 2}'], "tree_depth"),
+        (["--draft_model", "d", "--sd_generation_config", '{"tree_depth": -2}'], "tree_depth in --sd_gen"),
+        (["--draft_model", "d", "--sd_generation_config", '{"branching_factor": 2}'], "without tree_depth"),
+        (["--draft_model", "d", "--sd_generation_config", '{"tree_width": 2}'], "tree_width"),
         (["--lora", "a", "b"], "--lora"),
         (["--lora", "a", "--lora_alphas", 1, 2], "--lora_alphas"),
         (["-t", "speech_to_text", "-ic", 9], "--infer_count is not supported for speech_to_text"),

@@ -103,7 +103,7 @@ def test_chat_load_and_doctor(model, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [(("--batch", 2), "one sequence at a time"), (("--draft-model", "."), "takes no draft")],
+    [(("--batch", 2), "one sequence at a time"), (("--draft-model", "."), "drafts only with a head")],
 )
 def test_what_it_cannot_do(model, tmp_path, options, message):
     done = ovbench("run", model.path, *options, "--out", tmp_path / "out", cwd=model.path)
