@@ -13,9 +13,10 @@ from typing import Literal, NamedTuple
 from ovbench.host.files import scratch_folder
 from ovbench.runner.environments import Interpreter
 from ovbench.schema.backend import Demand, TurnInput
-from ovbench.schema.case import DEFAULT_NEW_TOKENS, Case, Message, Workload
+from ovbench.schema.case import Case, Message, Workload
 from ovbench.schema.description import Description
 from ovbench.schema.errors import OvbenchError
+from ovbench.schema.plan import DEFAULT_TIMEOUT_S
 from ovbench.schema.quality import Score
 from ovbench.schema.record import Stored
 from ovbench.schema.trial import TIMED_PHASES, Failure, Phase, Process, Trial, unresolved_failures
@@ -25,6 +26,8 @@ from ovbench.worker.calls import Measured, Watched
 from ovbench.worker.supervisor import Worker, WorkerLostError
 
 _LOAD_ATTEMPTS = 2
+# The default limit for thought is 32 times the usual one, which a CPU does not write in the usual time.
+_THINKING_TIMEOUT_S = 3600.0
 FailedStage = Literal["load", "warm-up", "generate", "score"]
 
 
@@ -273,7 +276,10 @@ class CaseSession:
         """Generate one answer within the time limit. With `on_text`, its text is streamed to that."""
         assert self.loaded, "load comes first"
         stream = on_text is not None
-        return self.loaded.within(self.timeout_s, on_text).call(calls.generate, workload, turn, stream)
+        timeout_s = self.timeout_s
+        if workload.has_raised_limit and timeout_s == DEFAULT_TIMEOUT_S:
+            timeout_s = _THINKING_TIMEOUT_S
+        return self.loaded.within(timeout_s, on_text).call(calls.generate, workload, turn, stream)
 
     def record(self, outcome: Watched | Failure, **fields: object) -> Trial:
         """Store an outcome as a trial of the latest process, even if that is gone.
@@ -340,7 +346,7 @@ class CaseSession:
     def _raised_limit(self, workload_id: str) -> int | None:
         """Return the limit that this case has for a workload, if that is not the one in the record."""
         workload = self.prepared.workloads.get(workload_id)
-        if workload and workload.has_default_length and workload.max_new_tokens != DEFAULT_NEW_TOKENS:
+        if workload and workload.has_raised_limit:
             return workload.max_new_tokens
         return None
 

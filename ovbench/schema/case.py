@@ -273,6 +273,11 @@ class Workload(Frozen):
         return content_id(content)
 
     @property
+    def has_raised_limit(self) -> bool:
+        """Whether `max_new_tokens` has been raised from its default, for a model that thinks."""
+        return self.has_default_length and self.max_new_tokens > DEFAULT_NEW_TOKENS
+
+    @property
     def users_variables(self) -> dict[str, Scalar]:
         """The variables of --template-var, without the switches that --thinking has added."""
         ours = () if self.thinking is None else THINKING_SWITCHES

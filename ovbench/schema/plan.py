@@ -28,6 +28,7 @@ NONE = "none"
 MTP = "mtp"
 """The word that stands for each model's own head for multi-token prediction, in a list of draft models."""
 DRAFT_WORDS = (NONE, MTP)
+DEFAULT_TIMEOUT_S = 600.0
 _NUMBER = r"\d+(?:\.\d+)?"
 _DURATION = re.compile(rf"(?:({_NUMBER})h)?(?:({_NUMBER})m(?:in)?)?(?:({_NUMBER})s?)?")
 _SECONDS_A_DAY = 86400
@@ -235,7 +236,7 @@ class Plan(Frozen):
     budget: Seconds | None = None
     duration: Seconds | None = None
     cooldown: Seconds | None = None
-    timeout: Seconds = 600.0
+    timeout: Seconds = DEFAULT_TIMEOUT_S
 
     @property
     def wants_quality(self) -> bool:
