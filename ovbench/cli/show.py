@@ -294,7 +294,7 @@ def _answers_by_name(rows: Sequence[SpeedRow]) -> dict[str, str]:
     case_name = case_namer(rows, short=True)
     answered = [row for row in rows if row["answer"] is not None]
     answers = {}
-    for prompt_rows in group_rows(answered, "prompt_id", "turn"):
+    for prompt_rows in group_rows(answered, "prompt_id", "turn", "thinking"):
         first_rows = [_row_to_quote(case_rows) for case_rows in group_rows(prompt_rows, "host", "case")]
         first = first_rows[0]
         if len(first_rows) == 1:

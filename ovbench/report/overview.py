@@ -19,7 +19,7 @@ from ovbench.analysis.case_summaries import CaseSummary, lead_in_words
 from ovbench.analysis.catalogue import all_keys, is_key, main_key, metric_of, trial_metrics
 from ovbench.analysis.noise import set_aside_in_words
 from ovbench.analysis.row_names import engine_name, with_marks
-from ovbench.analysis.rows import SpeedRow, Values, answering_rows, any_has, is_number, one_row_per_workload
+from ovbench.analysis.rows import SpeedRow, Values, answering_rows, is_number, one_row_per_workload
 from ovbench.report.part import Cell, Part
 from ovbench.report.subject import Subject
 from ovbench.report.tables import Table, interval_column, short_heading
@@ -288,20 +288,18 @@ def _default_cells(subject: Subject, parts: Sequence[Part], ttft: _TtftColumns) 
 
 
 def _answer_headings(rows: Sequence[SpeedRow]) -> dict[str, str]:
-    """Head a column of the wait for the answer for the first few workloads, or for none if no model thought.
+    """Head a column of the wait for the answer, for the first few workloads in which some model thought.
 
     The keys are the names of the workloads.
     """
-    answering = answering_rows(rows)
-    if not any_has(answering, "thinking_tokens"):
-        return {}
-    headings = {row["workload"]: f"answer ms {_workload_name(row)}" for row in answering}
+    with_thought = [row for row in answering_rows(rows) if row["thinking_tokens"]]
+    headings = {row["workload"]: f"answer ms {_workload_name(row)}" for row in with_thought}
     return dict(list(headings.items())[:_MOST_ANSWER_COLUMNS])
 
 
 def _answer_cells(case_rows: Sequence[SpeedRow], headings: dict[str, str]) -> Iterator[Cell]:
     row_by_workload = {row["workload"]: row for row in answering_rows(case_rows)}
-    note = "Answer ms: the wait for the answer, after the thought. TTFT is only that for the thought."
+    note = "Answer ms: until the answer starts. TTFT ends where the thought starts."
     for workload, heading in headings.items():
         cell = figure_cell(row_by_workload.get(workload), "first_answer_ms")
         yield Cell(

@@ -112,6 +112,7 @@ def prepare(
     _refuse_prompts_that_run_nowhere(expansion, possible, skips)
 
     prepared_cases = _without_duplicates(prepared_cases)
+    _note_raised_limits(prepared_cases, progress)
     return PreparedRun(
         cases=prepared_cases,
         findings=tuple(skip_findings(skips)),
@@ -119,6 +120,20 @@ def prepare(
         possible=possible,
         unmade=unmade,
     )
+
+
+def _note_raised_limits(cases: Sequence[PreparedCase], progress: Progress) -> None:
+    """Tell the user which models may write far more tokens than usual, before the wait for them."""
+    limits_by_label: dict[str, list[int]] = defaultdict(list)
+    for prepared in cases:
+        for workload in prepared.workloads.values():
+            if workload.has_raised_limit:
+                limits_by_label[prepared.case.label].append(workload.max_new_tokens)
+    for label, limits in limits_by_label.items():
+        progress.note(
+            f"{label} can think, so in eos mode it may write up to {max(limits):,} tokens, which can take "
+            "long. --mode fixed gives the speeds alone, and --max-new-tokens another limit."
+        )
 
 
 def _workload_ids_of(processes: Sequence[PreparedCase]) -> tuple[str, ...]:

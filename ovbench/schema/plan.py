@@ -298,7 +298,7 @@ class Plan(Frozen):
         return self
 
     @model_validator(mode="after")
-    def _refuse_contradictions(self) -> Self:
+    def _refuse_template_options_without_template(self) -> Self:
         if self.raw and (self.system or self.chat_template or self.template_var):
             raise ValueError(
                 "--raw sends the prompt without a chat template, so --system, --chat-template and "
@@ -309,6 +309,10 @@ class Plan(Frozen):
                 "--raw sends the prompt without a chat template, and --thinking is a switch of that.\n"
                 "Leave out one of them."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
         if self.temperature == 0 and (self.top_k or self.top_p < 1):
             raise ValueError(
                 "--top-k and --top-p do nothing in greedy decoding.\nAdd --temperature, or leave them out."

@@ -77,6 +77,7 @@ def test_a_limit_that_was_chosen_holds_and_a_thought_that_it_ends_is_reported(re
 def test_the_terminal_quotes_the_answer_or_says_that_there_was_only_thought(reciter, tmp_path):
     answered = ovbench("run", reciter, "--out", tmp_path / "a", *ONCE, "-p", "Capital?")
     assert "p1  Paris" in answered.stdout
+    assert "up to 4,096 tokens" in " ".join(answered.stderr.split())
     cut = ovbench("run", reciter, "--out", tmp_path / "b", *ONCE, "-p", "Capital?", "--max-new-tokens", 8)
     assert "p1  (only thought) " in cut.stdout
 
