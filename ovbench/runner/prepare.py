@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ovbench.analysis.findings import CASE_FAILED
+from ovbench.devices import kind_of
 from ovbench.models.adapter import check_adapter_fits
 from ovbench.models.estimate import check_download_or_export
 from ovbench.models.resolve import materialize
@@ -237,7 +238,7 @@ class _Preparer:
         runtime = runtime_for([case.model.source], self._expansion.runtime)
         fitting = {key: sized[key].workload for key in sized}
         processes = []
-        for workloads in _split_into_processes(fitting, isolate):
+        for workloads in _split_into_processes(case, fitting, isolate):
             distinct_shapes = dict.fromkeys(sized[key].shape for key in workloads)
             demand = Demand(
                 shapes=tuple(distinct_shapes),
@@ -385,18 +386,22 @@ def _with_made_models(
     )
 
 
-def _split_into_processes(workloads: Mapping[str, Workload], isolate: bool) -> list[dict[str, Workload]]:
+def _split_into_processes(
+    case: Case, workloads: Mapping[str, Workload], isolate: bool
+) -> list[dict[str, Workload]]:
     """Divide a case's workloads among processes: first the single prompts, and then the conversations.
 
     A conversation reuses the work of its earlier turns from a cache, which single prompts must not use. With
-    `isolate`, each prompt has a process of its own.
+    `isolate`, each prompt has a process of its own. An NPU is compiled for the longest output of its process,
+    so a limit that was raised for thought would change the speed of the other workloads there.
     """
     conversations_last = sorted(workloads, key=lambda workload_id: workloads[workload_id].is_conversation)
-    by_process: dict[tuple[bool, str | None], dict[str, Workload]] = defaultdict(dict)
+    by_process: dict[tuple[bool, str | None, bool], dict[str, Workload]] = defaultdict(dict)
     for workload_id in conversations_last:
         workload = workloads[workload_id]
         isolated_prompt = workload.prompt.id if isolate else None
-        by_process[workload.is_conversation, isolated_prompt][workload_id] = workload
+        is_compiled_apart = workload.has_raised_limit and kind_of(case.device) == "NPU"
+        by_process[workload.is_conversation, isolated_prompt, is_compiled_apart][workload_id] = workload
     return list(by_process.values())
 
 

@@ -4,12 +4,14 @@ A record holds a run's plan, cases, workloads and schedule. Throughout, `stored`
 and `now` is what the present command would store if it began afresh.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from ovbench.analysis.differences import setup_differences, workload_differences
 from ovbench.analysis.findings import CASE_FAILED
 from ovbench.analysis.names import case_names
 from ovbench.host.privacy import without_home
+from ovbench.runner.session import PreparedCase
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.options import OPTIONS, QUALITY, option_name
 from ovbench.schema.plan import Plan
@@ -164,7 +166,6 @@ def _length_settings(plan: Plan) -> dict[str, Any]:
 def resume_timed_run(earlier: Stored, now: RunRecord) -> RunRecord:
     """Return the record to go on with, and note in it if failed or lost trials will be run again."""
     record = resumed_record(earlier.record, now)
-    _check_same_room_for_thought(earlier, now)
     failures = unresolved_failures(earlier.trials)
     has_timed_failure = any(trial.workload_id in record.workloads for trial in failures)
     if has_timed_failure or earlier.lost_trials:
@@ -172,17 +173,21 @@ def resume_timed_run(earlier: Stored, now: RunRecord) -> RunRecord:
     return record
 
 
-def _check_same_room_for_thought(earlier: Stored, now: RunRecord) -> None:
-    """Refuse to mix a default limit and a chosen one of the same value, where a model thought."""
+def check_same_limits(earlier: Stored, cases: Sequence[PreparedCase]) -> None:
+    """Refuse to mix two limits on tokens in one row. Only a limit that is raised for thought is in no id."""
+    limits_now = {}
+    for prepared in cases:
+        for workload_id, workload in prepared.workloads.items():
+            limits_now[prepared.case_id, workload_id] = workload.max_new_tokens
     for trial in earlier.trials:
-        generation = trial.payload
-        if not isinstance(generation, Generation) or not generation.outputs[0].thinking_tokens:
+        limit_now = limits_now.get((trial.case_id, trial.workload_id))
+        if limit_now is None or not isinstance(trial.payload, Generation):
             continue
-        had_default_length = earlier.record.workloads[trial.workload_id].has_default_length
-        if had_default_length != now.workloads[trial.workload_id].has_default_length:
+        limit_before = trial.raised_limit or earlier.record.workloads[trial.workload_id].max_new_tokens
+        if limit_before != limit_now:
             raise InputError(
-                "only one of that run and this command gives --max-new-tokens. For a model that thinks, "
-                "the default is a higher limit.",
+                f"that run had a limit of {limit_before:,} tokens where this command has {limit_now:,}. "
+                "Without --max-new-tokens, a model that thinks gets a higher one.",
                 _FIX,
             )
 

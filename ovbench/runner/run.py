@@ -108,6 +108,10 @@ class Run:
         # The worker ends here, so that it holds no memory while trials are timed.
         with self._worker:
             self.prepared = self._prepare_cases(users, dry_run)
+        if self.earlier:
+            from ovbench.runner.resume import check_same_limits
+
+            check_same_limits(self.earlier, self.prepared.cases)
         self.record = self.record.model_copy(
             update={
                 "cases": {prepared.case_id: prepared.case for prepared in self.prepared.cases},

@@ -9,6 +9,7 @@ import pytest
 
 import ovbench
 from ovbench.analysis.analyse import analyse
+from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import parse_plan
 from tests.builders import case, generation, stored, workload
@@ -198,3 +199,22 @@ def test_only_a_command_that_can_resume_is_told_to(command, advice):
     record = {"status": "interrupted", "plan": parse_plan({"models": "m"}), "command": ("ovbench", command)}
     (finding,) = analyse(stored([(case(), workload(), generation())], **record)).findings
     assert advice in finding.remedy
+
+
+def test_on_an_npu_room_for_thought_gets_a_process_of_its_own(
+    scripted_runtime, scripted_ir, tmp_path, monkeypatch
+):
+    """The NPU is compiled for its longest output, which must not slow the other workloads down."""
+    monkeypatch.setattr("ovbench.pipelines.text.thinking.Thinker._thinks", lambda *_: True)
+    values = {
+        "models": str(scripted_ir),
+        "prompt": "one",
+        "device": ["CPU", "NPU"],
+        "rounds": 1,
+        "repeats": 1,
+    }
+    results = execute(RunRequest(parse_plan(values), out=tmp_path / "out", runtime=scripted_runtime))
+    processes = {}
+    for trial in stored_trials(results.folder):
+        processes.setdefault(trial["case_id"], set()).add(trial["process_id"])
+    assert [len(ids) for ids in processes.values()] == [1, 2]

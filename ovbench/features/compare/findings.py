@@ -13,7 +13,7 @@ from ovbench.analysis.differences import MACHINE_FACTS, Differences
 from ovbench.analysis.matching import Match
 from ovbench.analysis.row_names import rows_in_words
 from ovbench.analysis.rows import SpeedRow
-from ovbench.features.compare.pairs import ComparedPair
+from ovbench.features.compare.pairs import ComparedPair, is_cut_by_another_limit
 from ovbench.pipelines.text.findings import first_difference
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.text import counted
@@ -120,7 +120,7 @@ def _has_estimated_headline(row: SpeedRow) -> bool:
 
 
 def _unlike_request_findings(match: Match) -> Iterator[Finding]:
-    """Warn where the two sides ran the same work, but differed in cache state, streaming or input length."""
+    """Warn where the two sides ran the same work, but differed in cache state, streaming or a length."""
     words_by_key = {"cache": "cache state", "streamed": "streaming", "input_tokens": "input length"}
     if _rows_with_other_clock(match):
         # The finding about the clock already covers a difference in streaming.
@@ -130,6 +130,9 @@ def _unlike_request_findings(match: Match) -> Iterator[Finding]:
         if rows:
             message = f"{_name_sides([match])} differ in {words} on {rows_in_words(rows)}."
             yield NOT_COMPARABLE.about(rows, message, "Read the figures there with that in mind.")
+    if rows := [b for a, b in match.row_pairs if is_cut_by_another_limit(a, b)]:
+        message = f"{_name_sides([match])} differ in the limit on tokens on {rows_in_words(rows)}."
+        yield NOT_COMPARABLE.about(rows, message, "Give both the same --max-new-tokens.")
 
 
 def _state(row: SpeedRow, key: str) -> object:

@@ -73,9 +73,18 @@ def compare_pair(match: Match, pair_count: int, margin: float) -> ComparedPair:
     differences = _differences(match) if match.row_pairs else {}
     outputs = []
     for a, b in match.row_pairs:
-        if _comparable_output(a) is not None and _comparable_output(b) is not None:
+        have_outputs = _comparable_output(a) is not None and _comparable_output(b) is not None
+        if have_outputs and not is_cut_by_another_limit(a, b):
             outputs.append((a, b))
     return ComparedPair(match, pooled, by_prompt, differences, outputs)
+
+
+def is_cut_by_another_limit(a: SpeedRow, b: SpeedRow) -> bool:
+    """Tell whether only one side had its limit raised for thought, and the lower limit ended an output."""
+    if not a.samples or not b.samples or a["max_new_tokens"] == b["max_new_tokens"]:
+        return False
+    lower = a if a["max_new_tokens"] < b["max_new_tokens"] else b
+    return bool(lower["finish_reason"] == "length")
 
 
 def _row_pairs_by_headline(match: Match) -> dict[str, list[Pair]]:

@@ -192,6 +192,8 @@ def speed_chart(rows: Sequence[SpeedRow], caption: str) -> Chart | None:
         return None
 
     keys = list(headlines())
+    if any(row["thinking_tokens"] and row["first_answer_ms"] for row in rows):
+        keys.append("first_answer_ms")
     if any(row["batch"] > 1 for row in rows):
         keys.append("total_tok_s")
     colours = _bar_colours(rows, by_mode=len(modes) > 1)

@@ -65,6 +65,7 @@ def _render_any_form(source: str, messages: Sequence[Message], context: Mapping[
     if any(message.tool_calls for message in messages):
         without_null = [message.model_copy(update={"has_null_content": False}) for message in messages]
         forms += [(without_null, False), (messages, True), (without_null, True)]
+        forms.append(([_without_thought_beside_text(message) for message in without_null], False))
     errors = []
     for form, as_text in forms:
         turns = [_as_turn(message, in_parts=in_parts, arguments_as_text=as_text) for message in form]
@@ -74,6 +75,13 @@ def _render_any_form(source: str, messages: Sequence[Message], context: Mapping[
             errors.append(error)
     # The second form is the one that most templates take, so its error is the likeliest to name the cause.
     raise errors[1] if len(errors) > 1 else errors[0]
+
+
+def _without_thought_beside_text(message: Message) -> Message:
+    """Drop the thought of a call that has text too, since gpt-oss's template has room for only one."""
+    if message.tool_calls and message.content:
+        return message.model_copy(update={"thought": None})
+    return message
 
 
 def _as_turn(message: Message, *, in_parts: bool, arguments_as_text: bool = False) -> dict[str, object]:

@@ -13,6 +13,7 @@ from ovbench.pipelines.text.workloads import with_thinking
 from ovbench.schema.case import Prompt, Workload
 from ovbench.schema.errors import InputError, OvbenchError, UnavailableError
 from ovbench.schema.model import ModelInfo
+from ovbench.schema.trial import Generation
 from ovbench.worker.supervisor import Worker, WorkerLostError
 
 THINKING_LIMIT = 4096
@@ -28,7 +29,7 @@ class Thinker:
     def __init__(self, worker: Worker, model: ModelInfo) -> None:
         self._worker = worker
         self._model = model
-        self._thought_by_probe: dict[str, bool] = {}
+        self._reply_by_probe: dict[str, Generation | None] = {}
 
     def check(self, workload: Workload) -> None:
         """Raise InputError if the workload asks of the model's thinking what cannot be had."""
@@ -70,7 +71,15 @@ class Thinker:
             return self._prompt_text(on) != self._prompt_text(off)
         except UnavailableError:
             # This server does not show its template.
-            return self._server_thinks(on) and not self._server_thinks(off)
+            return self._server_has_switch(on, off)
+
+    def _server_has_switch(self, on: Workload, off: Workload) -> bool:
+        when_on = self._probed(on)
+        when_off = self._probed(off)
+        if not when_on or not when_off or _has_thought(when_off):
+            return False
+        # A thought that the template opens looks like an answer at first, but its prompt has other tokens.
+        return _has_thought(when_on) or when_on.input_tokens != when_off.input_tokens
 
     def _thinks(self, workload: Workload) -> bool:
         if workload.thinking is not None:
@@ -78,10 +87,13 @@ class Thinker:
         if workload.formatting.raw:
             return bool(opened_marks(workload.prompt.turns[0]))
         if not self._model.runs_in_worker:
-            return self._server_thinks(workload)
-        template = workload.formatting.chat_template or self._own_template
-        # A template that is told not to think writes an empty thought itself.
-        return names_marks(template) and not ends_with_closed_thought(self._prompt_text(workload))
+            return _has_thought(self._probed(workload))
+        if not names_marks(workload.formatting.chat_template or self._own_template):
+            return False
+        prompt = self._prompt_text(workload)
+        if self._has_switch(workload):
+            return prompt != self._prompt_text(with_thinking(workload, thinking=False))
+        return not ends_with_closed_thought(prompt)
 
     @functools.cached_property
     def _own_template(self) -> str:
@@ -90,7 +102,8 @@ class Thinker:
     def _prompt_text(self, workload: Workload) -> str:
         return self._worker.tokenizer.render(workload.formatting, first_question(workload))
 
-    def _server_thinks(self, workload: Workload) -> bool:
+    def _probed(self, workload: Workload) -> Generation | None:
+        """Return the start of the server's reply to a short question, in the workload's formatting."""
         probe = Workload(
             prompt=_PROBE,
             # Each prompt of a file may have other tools, and none of them is worth a request of its own.
@@ -98,17 +111,20 @@ class Thinker:
             thinking=workload.thinking,
             max_new_tokens=_PROBE_TOKENS,
         )
-        if probe.id not in self._thought_by_probe:
-            self._thought_by_probe[probe.id] = self._starts_with_thought(probe)
-        return self._thought_by_probe[probe.id]
+        if probe.id not in self._reply_by_probe:
+            self._reply_by_probe[probe.id] = self._send(probe)
+        return self._reply_by_probe[probe.id]
 
-    def _starts_with_thought(self, probe: Workload) -> bool:
-        """Send a probe to the server. One that fails is left for its trials to report."""
+    def _send(self, probe: Workload) -> Generation | None:
+        """Send a probe to the server. If that fails, return None, and leave it for the trials to report."""
         backend = self._worker.backend
         try:
-            generation = backend.generate(probe, backend.prepare(probe, first_question(probe)))
+            return backend.generate(probe, backend.prepare(probe, first_question(probe)))
         except WorkerLostError:
             raise
         except OvbenchError:
-            return False
-        return bool(generation.outputs[0].thinking_tokens)
+            return None
+
+
+def _has_thought(generation: Generation | None) -> bool:
+    return bool(generation and generation.outputs[0].thinking_tokens)

@@ -7,7 +7,6 @@ thought in a field of its own.
 
 import bisect
 import itertools
-import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -19,6 +18,14 @@ class Marks(NamedTuple):
     closing: str
 
 
+class Channels(NamedTuple):
+    """A format in which a model writes several messages, each after a header that says whom it is for."""
+
+    start: str
+    thought_header: str
+    end: str
+
+
 _MARKS = (
     Marks("<think>", "</think>"),  # Qwen, DeepSeek, SmolLM3, GLM, Phi and most others
     Marks("<|channel>thought", "<channel|>"),  # Gemma 4
@@ -26,11 +33,17 @@ _MARKS = (
     Marks("<thought>", "</thought>"),  # EXAONE Deep
     Marks("<seed:think>", "</seed:think>"),  # Seed-OSS
     Marks("<|START_THINKING|>", "<|END_THINKING|>"),  # Command A
+    Marks("Here is my thought process:", "Here is my response:"),  # Granite 3.2
 )
-# gpt-oss writes several messages, each under the name of a channel. Those of "analysis" are its thought.
-_CHANNEL = "<|channel|>"
-_ANALYSIS_MESSAGE = re.compile(r"<\|channel\|>analysis<\|message\|>(.*?)(?:<\|end\|>|\Z)", re.DOTALL)
-_ANSWER_HEADER = re.compile(r"<\|channel\|>(?!analysis<\|message\|>).*?<\|message\|>")
+_CHANNELS = (
+    Channels(  # gpt-oss
+        start="<|channel|>",
+        thought_header="<|channel|>analysis<|message|>",
+        end="<|end|>",
+    ),
+    Channels(start="to=", thought_header="to=self<|message|>", end="<|eom|>"),  # Muse Glimmer
+)
+_END_OF_HEADER = "<|message|>"
 # After one of these, a closing mark is only being talked about.
 _BEFORE_A_QUOTED_MARK = (" ", "`", '"', "'")
 PROMPT_END_TOKENS = 16
@@ -68,7 +81,7 @@ def ends_with_closed_thought(prompt: str) -> bool:
 
 def names_marks(template: str) -> bool:
     """Tell whether a chat template knows of thought, as that of a reasoning model does."""
-    if f"{_CHANNEL}analysis" in template:
+    if any(channels.thought_header in template for channels in _CHANNELS):
         return True
     return any(marks.opening in template or marks.closing in template for marks in _MARKS)
 
@@ -81,8 +94,11 @@ def divide_text(text: str, prompt: str | None) -> Division:
     opened = opened_marks(prompt or "")
     if opened:
         return _divide_at_closing_mark(text, opened)
-    if text.lstrip().startswith(_CHANNEL):
-        return _divide_channels(text)
+    for channels in _CHANNELS:
+        # Ordinary text may begin with "to=", but has no header.
+        has_header = channels.start.startswith("<|") or _END_OF_HEADER in text
+        if has_header and text.lstrip().startswith(channels.start):
+            return _divide_channels(text, channels)
     for marks in _MARKS:
         is_opened = text.lstrip().startswith(marks.opening)
         if is_opened or (prompt is None and _closes_unseen_thought(text, marks)):
@@ -136,7 +152,8 @@ def divide_stream(deltas: Sequence[Delta], prompt: str | None) -> Division:
 def _closes_unseen_thought(text: str, marks: Marks) -> bool:
     """Tell whether a text closes a thought that it did not open, so that its prompt must have."""
     before, closing, _ = text.partition(marks.closing)
-    if not closing or marks.opening in before:
+    # A mark that is a plain phrase could stand in any answer.
+    if not closing or " " in closing or marks.opening in before:
         return False
     return not before.endswith(_BEFORE_A_QUOTED_MARK)
 
@@ -147,11 +164,18 @@ def _divide_at_closing_mark(text: str, marks: Marks) -> Division:
     return _with_answer_from(thought, text, len(before) + len(closing))
 
 
-def _divide_channels(text: str) -> Division:
-    header = _ANSWER_HEADER.search(text)
-    answer_position = header.end() if header else len(text)
-    thoughts = _ANALYSIS_MESSAGE.findall(text[:answer_position])
-    return _with_answer_from("\n".join(thoughts).strip(), text, answer_position)
+def _divide_channels(text: str, channels: Channels) -> Division:
+    """Take the first message that is not addressed as thought for the start of the answer."""
+    thoughts = []
+    position = 0
+    while (header_end := text.find(_END_OF_HEADER, position)) >= 0:
+        position = header_end + len(_END_OF_HEADER)
+        if not text.endswith(channels.thought_header, 0, position):
+            return _with_answer_from("\n".join(thoughts).strip(), text, position)
+        thought, _, _ = text[position:].partition(channels.end)
+        thoughts.append(thought)
+        position += len(thought)
+    return Division("\n".join(thoughts).strip(), "", None)
 
 
 def _with_answer_from(thought: str, text: str, position: int) -> Division:

@@ -115,6 +115,23 @@ def test_a_template_that_always_thinks_has_no_switch_and_takes_no_schema(reciter
     assert "would hold its thought" in refused.stderr
 
 
+def test_a_template_that_thinks_only_when_told_to_keeps_the_usual_limit(reciter, tmp_path):
+    template = tmp_path / "opt-in.jinja"
+    template.write_text(
+        "{% if enable_thinking %}Use <think>.{% endif %}" + TEMPLATE.replace("is false", "== 7")
+    )
+    options = ("-p", "Capital?", "--mode", "eos", "--chat-template", template)
+    assert run(reciter, tmp_path / "a", *options)["rows"][0]["max_new_tokens"] == 128
+
+
+def test_compare_tells_a_raised_limit_from_a_change_of_the_model(reciter, tmp_path):
+    run(reciter, tmp_path / "a", "-p", "Capital?", "--mode", "eos", "--max-new-tokens", 128)
+    run(reciter, tmp_path / "b", "-p", "Capital?", "--mode", "eos")
+    result = ovbench_json("compare", tmp_path / "a", tmp_path / "b")
+    assert not findings(result, "output-changed")
+    assert any("the limit on tokens" in finding["message"] for finding in findings(result, "not-comparable"))
+
+
 def test_a_variable_that_works_is_not_named_and_leaves_the_usual_limit(reciter, tmp_path):
     result = run(
         reciter, tmp_path, "-p", "Capital?", "--mode", "eos", "--template-var", "enable_thinking=false"

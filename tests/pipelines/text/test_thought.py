@@ -29,6 +29,15 @@ OUTPUTS = [
     ("<|start|>assistant", HARMONY_THOUGHT + "<|channel|>commentary to=f<|message|>{}", "Easy.", "{}"),
     ("<|start|>assistant", HARMONY_THOUGHT + "<|channel|>final", "Easy.", ""),
     ("<|start|>assistant", "<|channel|>analysis<|message|>Let me", "Let me", ""),
+    (
+        "<|start|>assistant",
+        " to=self<|message|>Easy.<|eom|><|start|>assistant to=user<|message|>Hi",
+        "Easy.",
+        "Hi",
+    ),
+    ("<|start|>assistant", " to=user<|message|>Paris.", "", "Paris."),
+    (CHAT, "to=5 is the default.", "", "to=5 is the default."),
+    (CHAT, "Here is my thought process: Easy. Here is my response: Paris.", "Easy.", "Paris."),
     ("<|start|>assistant", "<|channel|>final<|message|>Paris.", "", "Paris."),
 ]
 
@@ -66,5 +75,5 @@ def test_a_servers_own_field_is_the_thought_and_white_space_is_no_answer_yet():
 
 def test_where_the_prompt_is_unknown_a_closing_mark_shows_that_it_opened_a_thought():
     assert divide_text("Easy.\n</think>\nParis.", None)[:2] == ("Easy.", "Paris.")
-    quoted = "It ends with `</think>`."
-    assert divide_text(quoted, None) == ("", quoted, 0)
+    for plain in ("It ends with `</think>`.", "Good question.\nHere is my response: Paris."):
+        assert divide_text(plain, None) == ("", plain, 0)

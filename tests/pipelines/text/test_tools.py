@@ -160,6 +160,16 @@ def test_the_template_decides_about_earlier_thought(name):
     assert render(source.replace("NAME", name), messages, {}) == f"False {ASKED['content']}|True Hm.Paris.|"
 
 
+def test_a_call_with_text_and_thought_reaches_a_template_that_has_room_for_only_one():
+    source = (
+        "{% for m in messages %}{% if m.tool_calls and m.content and m.thinking %}"
+        "{{ raise_exception('both') }}"
+        "{% endif %}{{ m.content }}{% endfor %}"
+    )
+    called = Message(role="assistant", content="One moment.", thought="Hm.", tool_calls=json.dumps([CALL]))
+    assert render(source, [Message(role="user", content="Tide? "), called], {}) == "Tide? One moment."
+
+
 def test_a_replay_shows_what_the_prefix_cache_gains(tiny_ir, tmp_path):
     (tmp_path / "chat.jinja").write_text(TEMPLATE, encoding="utf-8")
     options = ["--prompts", saved_record(tmp_path, RECORDING), "--chat-template", tmp_path / "chat.jinja"]
