@@ -17,7 +17,7 @@ from ovbench.analysis.comparison import Comparison, compare_rows
 from ovbench.analysis.matching import Side, matches_within
 from ovbench.analysis.row_names import case_namer, condition_marks, in_mode, prompt_in_words, with_marks
 from ovbench.analysis.rows import SpeedRow, first_preferring_fixed, group_rows
-from ovbench.analysis.same_work import lengths_in_words, same_work, without_uneven_answers
+from ovbench.analysis.same_work import in_fair_modes, lengths_in_words, same_work
 from ovbench.analysis.statistics import CONFIDENCE, widened_confidence
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import Kind
@@ -193,7 +193,7 @@ def _shared_work(cases: Sequence[Sequence[SpeedRow]]) -> set[_WorkKey]:
     """Return the work on which cases are ranked.
 
     The cases that did the most frequent work compete, so that one odd or failed case does not empty the set.
-    The result is what all of them did, without eos-mode work of uneven length that fixed mode also covers.
+    The result is what all of them did, in the modes that compare them fairly.
     """
     frequencies = Counter(map(_work_key, chain.from_iterable(cases)))
     if not frequencies:
@@ -204,7 +204,7 @@ def _shared_work(cases: Sequence[Sequence[SpeedRow]]) -> set[_WorkKey]:
     rows_of_each_work = []
     for work in _common_work(competing):
         rows_of_each_work.append([rows_by_work[work] for rows_by_work in competing])
-    return {_work_key(rows[0]) for rows in without_uneven_answers(rows_of_each_work)}
+    return {_work_key(rows[0]) for rows in in_fair_modes(rows_of_each_work)}
 
 
 def _choose_leads(summaries: Sequence[CaseSummary], key: str) -> None:

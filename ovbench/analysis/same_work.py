@@ -90,21 +90,36 @@ def _partners_by_content(a_rows: Sequence[SpeedRow], b_rows: Sequence[SpeedRow])
     return partners
 
 
-def without_uneven_answers(alike: Sequence[WorkloadRows]) -> list[WorkloadRows]:
-    """Drop the workloads whose answers differ in length between cases, if they also ran in fixed mode.
+def in_fair_modes(alike: Sequence[WorkloadRows]) -> list[WorkloadRows]:
+    """Where a workload ran in both modes, drop the mode that would compare the cases unfairly, if one would.
 
     Each item of `alike` holds the rows of one workload in one mode, with a row for each case. Speed depends
-    on how long the answer is, and fixed mode forces all answers to the same length.
+    on how long the answer is, so eos mode is dropped where the answers differ in length. But fixed mode is
+    dropped instead where it timed speculative decoding on the text that it forced after the answer.
     """
-    fixed_workloads = {rows[0]["workload"] for rows in alike if rows[0]["mode"] == "fixed"}
-    kept = []
+    eos_workloads = {rows[0]["workload"] for rows in alike if rows[0]["mode"] == "eos"}
+    with_fair_drafting = []
     for rows in alike:
+        has_eos_stand_in = rows[0]["workload"] in eos_workloads
+        if not (has_eos_stand_in and any(drafts_forced_text(row) for row in rows)):
+            with_fair_drafting.append(rows)
+
+    fixed_workloads = {rows[0]["workload"] for rows in with_fair_drafting if rows[0]["mode"] == "fixed"}
+    kept = []
+    for rows in with_fair_drafting:
         first = rows[0]
         has_fixed_stand_in = first["mode"] != "fixed" and first["workload"] in fixed_workloads
         if has_fixed_stand_in and varies(rows, "output_tokens"):
             continue
         kept.append(rows)
     return kept
+
+
+def drafts_forced_text(row: SpeedRow) -> bool:
+    """Tell whether speculative decoding ran on past the end token, where text is often easy to predict."""
+    if not row.case.speculation or not row.samples or not row["end_token_at"]:
+        return False
+    return bool(row["end_token_at"] < row["output_tokens"])
 
 
 def lengths_in_words(row: SpeedRow) -> str:

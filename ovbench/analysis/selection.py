@@ -103,9 +103,15 @@ def _value_test(relation: str, wanted: str) -> Callable[[Any], bool]:
         return lambda value: is_number(value) and compare(value, bound)
     # The whole text is a choice too, since a label may hold a comma of its own.
     choices = {choice.strip().casefold() for choice in (wanted, *wanted.split(","))}
+
+    def is_chosen(value: object) -> bool:
+        if isinstance(value, bool) and ("on" if value else "off") in choices:
+            return True
+        return _spelled(value).casefold() in choices
+
     if relation == "!=":
-        return lambda value: _spelled(value).casefold() not in choices
-    return lambda value: _spelled(value).casefold() in choices
+        return lambda value: not is_chosen(value)
+    return is_chosen
 
 
 def _spelled(value: object) -> str:

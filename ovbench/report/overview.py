@@ -31,7 +31,7 @@ from ovbench.schema.text import excerpt
 
 _MOST_TTFT_COLUMNS = 6
 _MOST_ANSWER_COLUMNS = 4
-_LONGEST_WORKLOAD_NAME = 24
+_LONGEST_PROMPT_ID = 24
 # Cases can differ in these although the user did not sweep them.
 _IMPLICIT_SETTINGS = ("weights", "threads", "attention", "inference_precision", "kv_precision")
 _MEMORY_KEYS = ("peak_rss_mb", "device_memory_mb", "size_mb")
@@ -40,6 +40,8 @@ _WORKLOAD_KEYS = ("input_tokens", "workload", "prompt_id")
 # The following keys, and keys with the following suffixes, have one value for a whole case.
 # --columns takes that value from the case's default cells, not from a row.
 _CASE_KEYS = ("loops_in", "perplexity", "perplexity_change", "acc")
+# These are taken from eos mode, in which a model can think to the end.
+_THOUGHT_KEY_STARTS = ("first_answer_ms", "thinking_tokens", "thought")
 _COMPARISON_SUFFIXES = ("_speedup", "_verdict")
 
 
@@ -95,7 +97,7 @@ def overview_of(subject: Subject, parts: Sequence[Part]) -> Overview | None:
     lines: list[list[Cell]] = []
     for summary, default_cells in zip(subject.summaries, _default_cells(subject, parts, ttft), strict=True):
         if subject.columns:
-            lines += _requested_lines(summary, default_cells, subject.columns, ttft)
+            lines += _requested_lines(subject, summary, default_cells, ttft)
         else:
             lines.append([_name_cell(summary), *default_cells])
 
@@ -162,7 +164,9 @@ def _workload_name(row: SpeedRow) -> str:
     # A prompt that was made to a length has a name such as "in1024".
     if row["workload"] == f"in{asked_length}":
         return f"{asked_length:,}-token"
-    return excerpt(row["workload"], _LONGEST_WORKLOAD_NAME)
+    # Only the prompt's id is cut, since the settings after it tell the columns apart.
+    settings = row["workload"].removeprefix(row["prompt_id"])
+    return excerpt(row["prompt_id"], _LONGEST_PROMPT_ID) + excerpt(settings)
 
 
 def _name_cell(summary: CaseSummary) -> Cell:
@@ -209,14 +213,13 @@ def _has_line_per_workload(columns: Sequence[str]) -> bool:
 
 
 def _requested_lines(
-    summary: CaseSummary, default_cells: Sequence[Cell], columns: Sequence[str], ttft: _TtftColumns
+    subject: Subject, summary: CaseSummary, default_cells: Sequence[Cell], ttft: _TtftColumns
 ) -> Iterator[list[Cell]]:
     """Yield a case's line with the keys of --columns, or a line for each workload if a key asks for that."""
-    whole_case_cells = {}
-    for cell in default_cells:
-        for key in cell.values:
-            if key in _CASE_KEYS or key.endswith(_COMPARISON_SUFFIXES):
-                whole_case_cells[key] = cell
+    columns = subject.columns
+    case_rows = subject.analysed.rows_of_case(summary.first)
+    answering_by_workload = {row["workload"]: row for row in answering_rows(case_rows)}
+    whole_case_cells = _whole_case_cells(default_cells)
 
     rows = one_row_per_workload(summary.side.rows) if _has_line_per_workload(columns) else [None]
     for row in rows:
@@ -229,11 +232,24 @@ def _requested_lines(
             elif not is_key(key):
                 # No row has it, so it is a missing figure of a whole case, like a lone case's speed-up.
                 line.append(figure_cell(None, key))
+            elif key.startswith(_THOUGHT_KEY_STARTS):
+                workload = (row or summary.lead)["workload"]
+                line.append(figure_cell(answering_by_workload[workload], key))
             elif row:
                 line.append(_workload_cell(row, key, summary))
             else:
                 line += _case_cells(summary, [key], ttft)
         yield line
+
+
+def _whole_case_cells(default_cells: Sequence[Cell]) -> dict[str, Cell]:
+    """Pick out the cells that have one value for a whole case, by their keys."""
+    cells = {}
+    for cell in default_cells:
+        for key in cell.values:
+            if key in _CASE_KEYS or key.endswith(_COMPARISON_SUFFIXES):
+                cells[key] = cell
+    return cells
 
 
 def _workload_cell(row: SpeedRow, key: str, summary: CaseSummary) -> Cell:
@@ -361,7 +377,8 @@ def _legend(
     summaries = subject.summaries
     notes = []
     if not _has_line_per_workload(subject.columns):
-        figures = "TPOT and decode speed" if summaries[0].kind in LANGUAGE_KINDS else "The figures"
+        has_usual_speeds = summaries[0].kind in LANGUAGE_KINDS and not subject.columns
+        figures = "TPOT and decode speed" if has_usual_speeds else "The figures"
         notes.append(f"{figures} are those of {lead_in_words(summaries)}.")
     if ttft.left_out:
         shown = len(ttft.headings)

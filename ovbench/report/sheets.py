@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ovbench.analysis.catalogue import all_metrics, headlines, metric_of, trial_metrics
 from ovbench.analysis.row_names import prompt_in_words
-from ovbench.analysis.rows import Values
+from ovbench.analysis.rows import Values, any_has
 from ovbench.report.contents import Report
 from ovbench.report.tables import columns_of
 
@@ -18,9 +18,10 @@ _NAME_KEYS = ("case", "workload", "level", "mode")
 _TRIAL_NAME_KEYS = ("prompt_id", "round", "phase")
 # The optional names have a column only where they tell lines apart.
 _OPTIONAL_NAME_KEYS = ("result", "host", "source", "turn")
-_OPTIONAL_TRIAL_NAME_KEYS = ("batch", "depth", "beams", "concurrency", "rate", "speed", "cache")
+_OPTIONAL_TRIAL_NAME_KEYS = ("batch", "depth", "beams", "thinking", "concurrency", "rate", "speed", "cache")
 _SPEED_FIGURES = (
     "input_tokens",
+    "cached_depth",
     "output_tokens",
     "prefill_tok_s",
     "total_tok_s",
@@ -33,6 +34,7 @@ _SPEED_FIGURES = (
 )
 _TRIAL_FIGURES = (
     "input_tokens",
+    "cached_depth",
     "output_tokens",
     "ttft_ms",
     "decode_tok_s",
@@ -42,6 +44,7 @@ _TRIAL_FIGURES = (
     "outcome",
     "error",
 )
+_THOUGHT_FIGURES = ("first_answer_ms", "thinking_tokens", "thought_repeat_4gram")
 _WORDS_BY_COMPARISON_SUFFIX = {
     "_speedup": "speed-up (times)",
     "_speedup_low": "speed-up, low end of its interval (times)",
@@ -85,7 +88,8 @@ def data_sheets(report: Report, trials: Sequence[Values]) -> Iterator[Sheet]:
         yield from _sheet_if_filled(report, "Cases", cases, _name_keys(cases), ["baseline", *comparison_keys])
 
     records = [row.values for row in analysed.rows]
-    figures = [*_main_figures(report), *_SPEED_FIGURES, "warnings"]
+    thought_figures = _THOUGHT_FIGURES if any_has(analysed.rows, "thinking_tokens") else ()
+    figures = [*thought_figures, *_main_figures(report), *_SPEED_FIGURES, "warnings"]
     yield from _sheet_if_filled(report, "Speed", records, _name_keys(records), figures)
 
     metric_keys = all_metrics()
@@ -102,7 +106,7 @@ def data_sheets(report: Report, trials: Sequence[Values]) -> Iterator[Sheet]:
     name_keys = _name_keys(trials)
     name_keys += [key for key in _OPTIONAL_TRIAL_NAME_KEYS if _differs(trials, key)]
     name_keys += _TRIAL_NAME_KEYS
-    yield from _sheet_if_filled(report, "Trials", trials, name_keys, _TRIAL_FIGURES)
+    yield from _sheet_if_filled(report, "Trials", trials, name_keys, (*thought_figures, *_TRIAL_FIGURES))
 
 
 def _sheet_if_filled(

@@ -7,7 +7,7 @@ finding about those rows. A headline is one of the main metrics, such as TTFT or
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from ovbench.analysis.catalogue import headlines
+from ovbench.analysis.catalogue import headlines, metric_of
 from ovbench.analysis.comparison import Pair, ran_side_by_side
 from ovbench.analysis.differences import MACHINE_FACTS, Differences
 from ovbench.analysis.matching import Match
@@ -51,6 +51,14 @@ OUTPUT_CHANGED = Code(
     cause="The two sides of `compare` generated different text.",
     cure="Read both texts before you choose the faster side.",
 )
+THOUGHT_CHANGED = Code(
+    "thought-changed",
+    severity="info",
+    symptom="figures",
+    cause="The two sides of `compare` thought for different lengths, so their answers start at other times "
+    "than their speeds suggest. The gate does not judge that.",
+    cure="Weigh the wait against the answers, which the report shows.",
+)
 
 
 def pair_findings(pairs: Sequence[ComparedPair]) -> Iterator[Finding]:
@@ -61,6 +69,7 @@ def pair_findings(pairs: Sequence[ComparedPair]) -> Iterator[Finding]:
         yield from _server_timing_findings(match)
         yield from _unlike_request_findings(match)
         yield from _unpaired_row_findings(match)
+        yield from _changed_thought_findings(match)
         if changed_outputs := pair.changed_outputs:
             yield _changed_output_finding(match, changed_outputs)
     # One finding covers all pairs, since in a sweep the same holds for each of them.
@@ -154,6 +163,30 @@ def _unpaired_row_findings(match: Match) -> Iterator[Finding]:
         lack = "have no like figures for" if match.imported else "do not both have figures for"
         message = f"{_name_sides([match])} {lack} {rows_in_words(unpaired_rows)}, which is left out."
         yield NOT_COMPARABLE.about(unpaired_rows, message, "Run both alike.")
+
+
+def _changed_thought_findings(match: Match) -> Iterator[Finding]:
+    """Give the waits for the answer where the sides thought for different lengths, for the widest gap."""
+    answered = [(a, b) for a, b in match.row_pairs if a["first_answer_ms"] and b["first_answer_ms"]]
+    changed = [(a, b) for a, b in answered if a["thinking_tokens"] != b["thinking_tokens"]]
+    if not changed:
+        return
+    a, b = max(changed, key=_gap_between_answers_ms)
+    message = (
+        f"For {rows_in_words([b])}, {match.b.name} starts its answer after {_wait_in_words(b)}, "
+        f"and {match.a.name} after {_wait_in_words(a)}."
+    )
+    yield THOUGHT_CHANGED.about(_flatten(changed), message)
+
+
+def _gap_between_answers_ms(pair: Pair) -> float:
+    a, b = pair
+    return abs(float(a["first_answer_ms"] - b["first_answer_ms"]))
+
+
+def _wait_in_words(row: SpeedRow) -> str:
+    wait = metric_of("first_answer_ms").show(row["first_answer_ms"])
+    return f"{wait} ms and {counted(row['thinking_tokens'], 'token')} of thought"
 
 
 def _changed_output_finding(match: Match, changed_pairs: Sequence[Pair]) -> Finding:

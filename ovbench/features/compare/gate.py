@@ -14,7 +14,7 @@ from ovbench.analysis.gate import Decision, Evidence, Gate, GateOptions, OutputS
 from ovbench.analysis.matching import Match
 from ovbench.analysis.row_names import in_mode, rows_in_words
 from ovbench.analysis.rows import SpeedRow
-from ovbench.analysis.same_work import without_uneven_answers
+from ovbench.analysis.same_work import in_fair_modes
 from ovbench.features.compare.pairs import ComparedPair
 from ovbench.schema.finding import Finding
 from ovbench.schema.plan import Share
@@ -103,7 +103,7 @@ def _remark_on_missing_figure(row: SpeedRow) -> str:
 def _check_speeds(gate: Gate, pair: ComparedPair, b_name: str) -> None:
     """Have the gate judge each headline, over all prompts and then for each single prompt."""
     match = pair.match
-    equally_long_pairs = without_uneven_answers(match.row_pairs)
+    equally_long_pairs = in_fair_modes(match.row_pairs)
     pooled_by_key = {comparison.metric.key: comparison for comparison in pair.pooled}
     names = {"a": match.a.name, "b": match.b.name}
     for key, headline in headlines(match.a.first.model_kind).items():

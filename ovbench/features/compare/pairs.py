@@ -11,8 +11,9 @@ from ovbench.analysis.catalogue import headlines
 from ovbench.analysis.comparison import Comparison, Pair, compare_one_by_one, compare_rows
 from ovbench.analysis.differences import MACHINE_FACTS, Differences, case_facts, differing_facts
 from ovbench.analysis.matching import Match
+from ovbench.analysis.row_names import condition_marks
 from ovbench.analysis.rows import SpeedRow
-from ovbench.analysis.same_work import without_uneven_answers
+from ovbench.analysis.same_work import in_fair_modes
 from ovbench.analysis.statistics import widened_confidence
 
 # If a run stops once it looks decided, its intervals miss the true ratio more often. So they are widened as
@@ -100,11 +101,11 @@ def _row_pairs_by_headline(match: Match) -> dict[str, list[Pair]]:
 def _poolable_pairs(row_pairs: Sequence[Pair], key: str) -> list[Pair]:
     """Choose the pairs of rows whose figures for the headline `key` may be averaged.
 
-    Answers of unlike length are left out where their prompt also ran at a fixed length. For a figure that
+    A mode that would compare unfairly is left out where its prompt also ran in the other. For a figure that
     includes prefill, so are the pairs whose cache state is not that of the first pair: the first token of a
     later turn comes from a warm cache, and is not pooled with a cold one.
     """
-    candidates = without_uneven_answers(row_pairs)
+    candidates = in_fair_modes(row_pairs)
     first_a, first_b = candidates[0]
     headline = headlines(first_a.model_kind)[key]
     if not headline.waits_for_the_prompt:
@@ -113,8 +114,8 @@ def _poolable_pairs(row_pairs: Sequence[Pair], key: str) -> list[Pair]:
 
 
 def _is_equally_warm(row: SpeedRow, other: SpeedRow) -> bool:
-    """Tell whether both rows had a warm cache, or neither."""
-    return bool((row["cache"] == "warm") == (other["cache"] == "warm"))
+    """Tell whether both rows had their prompt in the cache, or neither. A cached --depth is not that."""
+    return ("warm cache" in condition_marks(row)) == ("warm cache" in condition_marks(other))
 
 
 def _differences(match: Match) -> Differences:

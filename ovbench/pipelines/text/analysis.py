@@ -50,6 +50,10 @@ def row_values(row: SpeedRow) -> Values:
         values |= dict.fromkeys(REPETITION_KEYS)
     if row.samples and row.samples[0].trial.raised_limit:
         values["max_new_tokens"] = row.samples[0].trial.raised_limit
+    if row["thinking_tokens"] == 0 and row["ttft_ms"]:
+        # The same times, from which a disturbance of the later steps would otherwise set other trials aside.
+        for suffix in ("", "_low", "_high"):
+            values[f"first_answer_ms{suffix}"] = row[f"ttft_ms{suffix}"]
     values |= _gap_percentiles(row)
     values["valid_share"] = valid_share(row)
     values["null_reasons"] = null_reasons(row, _why_figures_may_be_null(row))
@@ -230,6 +234,36 @@ def _prefill_clause(row: SpeedRow) -> str:
     if row["cached_depth"]:
         return f"at {speed} after {_range_in_words('cached_depth', [row])} in the cache"
     return f"at {speed} with an empty cache"
+
+
+def replay_gain_in_words(rows: Sequence[SpeedRow]) -> Iterator[str]:
+    """Yield a sentence on what the prefix cache saves in the later turns of recorded conversations.
+
+    It is about the first case that ran both with the cache and without.
+    """
+    later_turns = []
+    for row in one_row_per_workload(rows):
+        if row.workload.is_replay and row["turn"] > 1 and row["ttft_ms"]:
+            later_turns.append(row)
+    uncached_by_key = {_key_without_cache(row): row for row in later_turns if not row.case.prefix_cache}
+    cached_rows = []
+    for row in later_turns:
+        if row.case.prefix_cache and _key_without_cache(row) in uncached_by_key:
+            cached_rows.append(row)
+    if not cached_rows:
+        return
+    cached_rows = group_rows(cached_rows, "host", "case")[0]
+    uncached_rows = [uncached_by_key[_key_without_cache(row)] for row in cached_rows]
+    yield (
+        f"After the first turn of a replay, {case_namer(rows)(uncached_rows[0])} gives its first token after "
+        f"{_range_in_words('ttft_ms', uncached_rows)}, and with the prefix cache after "
+        f"{_range_in_words('ttft_ms', cached_rows)}."
+    )
+
+
+def _key_without_cache(row: SpeedRow) -> tuple[str, str, str]:
+    case = row.case.model_copy(update={"prefix_cache": False})
+    return row["host"], case.id, row["workload"]
 
 
 def loops_in_words(analysed: Analysed) -> Iterator[str]:

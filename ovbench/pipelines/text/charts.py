@@ -56,7 +56,11 @@ def text_charts(subject: Subject) -> Iterator[tuple[str, Chart | None]]:
     trends = _trends(one_mode_rows)
     for trend in trends:
         chart = None
-        if trend.is_swept:
+        if trend.is_swept and trend.name == "prefill_by_depth":
+            # Without the cache, prefill speed is that of the context too, which is another quantity.
+            at_depth = [row for row in one_mode_rows if row["cached_depth"] is not None]
+            chart = trend_chart(at_depth, trend.x_key, trend.y_key, caption(analysed, at_depth))
+        elif trend.is_swept:
             chart = trend_chart(one_mode_rows, trend.x_key, trend.y_key, one_mode_caption)
         yield trend.name, chart
     trend_keys = {trend.x_key for trend in trends if trend.is_swept}
@@ -187,12 +191,14 @@ def speed_chart(rows: Sequence[SpeedRow], caption: str) -> Chart | None:
     modes = [mode for mode in MODE_COLOURS if mode in modes_run]
     groups = all_groups[: MOST_BARS // len(modes)]
     case_count = len(group_rows(rows, "host", "case"))
-    if case_count > len(groups) or (case_count > 1 and _prompts_add_nothing(rows)):
-        # The charts of the cases and of the lengths say what this one would.
+    has_thought = any(row["thinking_tokens"] and row["first_answer_ms"] for row in rows)
+    # The charts of the cases and of the lengths have all but the wait for the answer.
+    is_said_elsewhere = case_count > 1 and _prompts_add_nothing(rows) and not has_thought
+    if case_count > len(groups) or is_said_elsewhere:
         return None
 
     keys = list(headlines())
-    if any(row["thinking_tokens"] and row["first_answer_ms"] for row in rows):
+    if has_thought:
         keys.append("first_answer_ms")
     if any(row["batch"] > 1 for row in rows):
         keys.append("total_tok_s")

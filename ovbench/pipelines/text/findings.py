@@ -11,11 +11,12 @@ from collections.abc import Iterator, Sequence
 from ovbench.analysis.findings import SETTING_CHANGED
 from ovbench.analysis.row_names import rows_in_words
 from ovbench.analysis.rows import SpeedRow, group_rows
+from ovbench.analysis.same_work import drafts_forced_text
 from ovbench.models.recipe import as_options
 from ovbench.pipelines.text.broken import broken_output
 from ovbench.pipelines.text.prompting import SHORTEST_REQUEST, common_prefix_length
 from ovbench.pipelines.text.structured import invalid_json
-from ovbench.pipelines.text.thinking_findings import unfinished_thinking
+from ovbench.pipelines.text.thinking_findings import thinking_not_off, unfinished_thinking
 from ovbench.pipelines.text.twins import sound_with_larger_weights
 from ovbench.pipelines.text.unused_head import unused_mtp_head
 from ovbench.schema.finding import Code, Finding
@@ -34,7 +35,8 @@ FORCED_LENGTH = Code(
     severity="info",
     symptom="repeats",
     cause="Fixed mode went on after the model had ended its answer. What follows the end token is made up "
-    "and may repeat. The timings hold.",
+    "and may repeat. The timings hold, except for speculative decoding, where this is a warning unless eos "
+    "mode ran too.",
     cure="Judge the text by the eos rows, or run with `--mode eos`.",
 )
 GREEDY_LOOP = Code(
@@ -147,6 +149,7 @@ def text_findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     yield from _cache_hits(sampled)
     yield from _uncached_context(sampled)
     yield from unfinished_thinking(judged)
+    yield from thinking_not_off(judged)
     yield from invalid_json(judged)
     yield from _wrong_positions(judged)
     yield from _no_room_for_a_request(judged)
@@ -230,6 +233,8 @@ def _asks_nothing(row: SpeedRow) -> bool:
 
 def _forced_length(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     forced = [row for row in rows if row["end_token_at"] and row["end_token_at"] < row["output_tokens"]]
+    yield from _drafted_tail([row for row in forced if drafts_forced_text(row)], rows)
+    forced = [row for row in forced if not drafts_forced_text(row)]
     if not forced:
         return
     distinct = [alike[0] for alike in group_rows(forced, "prompt_id", "end_token_at")]
@@ -242,6 +247,22 @@ def _forced_length(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
         "up and may repeat. That is no fault of the model, and the timings hold.",
         tails=[_tail_evidence(row) for row in forced[:_MOST_TAILS_IN_EVIDENCE]],
     )
+
+
+def _drafted_tail(drafting: Sequence[SpeedRow], rows: Sequence[SpeedRow]) -> Iterator[Finding]:
+    """Report speculative decoding past the end token. That is a warning unless eos mode ran too."""
+    if not drafting:
+        return
+    message = (
+        f"Fixed mode ran on after the answer to {rows_in_words(drafting)}. The speed of speculative decoding "
+        "depends on the text, so that of this made-up text says little."
+    )
+    in_eos_mode = {(row.place, row["workload"]) for row in rows if row["mode"] == "eos"}
+    if all((row.place, row["workload"]) in in_eos_mode for row in drafting):
+        yield FORCED_LENGTH.about(drafting, f"{message} The cases are compared by their eos rows there.", "")
+    else:
+        remedy = "Measure with --mode eos, or ask for an answer that fills the length."
+        yield FORCED_LENGTH.with_severity("warning").about(drafting, message, remedy)
 
 
 def _tail_evidence(row: SpeedRow) -> dict[str, object]:

@@ -14,6 +14,7 @@ from ovbench.pipelines.text.analysis import (
     KEYS,
     loops_in_words,
     prefill_at_depth_in_words,
+    replay_gain_in_words,
     row_values,
     speed_in_words,
 )
@@ -41,6 +42,8 @@ def _statements(subject: Subject) -> Iterator[Statement]:
     yield from answer_statements(subject)
     yield from speed_statements(subject, speed_in_words)
     for text in prefill_at_depth_in_words(subject.analysed.rows):
+        yield Statement(Rank.ANSWER, text)
+    for text in replay_gain_in_words(subject.analysed.rows):
         yield Statement(Rank.ANSWER, text)
     for text in loops_in_words(subject.analysed):
         yield Statement(Rank.OUTPUT, text)

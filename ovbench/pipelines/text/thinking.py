@@ -18,9 +18,13 @@ from ovbench.worker.supervisor import Worker, WorkerLostError
 
 THINKING_LIMIT = 4096
 """The default limit of eos mode for a model that thinks."""
-_PROBE = Prompt(id="thinking", turns=("What is 17 times 23?",))
+_PROBE = Prompt(id="thinking", turns=("What is 17 times 23? Give only the number.",))
 # Enough for the opening mark and the first words of a thought.
 _PROBE_TOKENS = 16
+# Enough for the closing mark, which is the only sign of a thought that an unseen template opened.
+_LONG_PROBE_TOKENS = 1024
+# The others show their template, or always send thought apart.
+_MAY_LEAVE_THOUGHT_UNMARKED = ("plain", "model-server")
 
 
 class Thinker:
@@ -88,7 +92,10 @@ class Thinker:
             return bool(opened_marks(workload.prompt.turns[0]))
         if not self._model.runs_in_worker:
             return _has_thought(self._probed(workload))
-        if not names_marks(workload.formatting.chat_template or self._own_template):
+        # A schema's grammar holds from the first token, so no thought can come before the answer.
+        if workload.prompt.json_schema or not names_marks(
+            workload.formatting.chat_template or self._own_template
+        ):
             return False
         prompt = self._prompt_text(workload)
         if self._has_switch(workload):
@@ -112,8 +119,18 @@ class Thinker:
             max_new_tokens=_PROBE_TOKENS,
         )
         if probe.id not in self._reply_by_probe:
-            self._reply_by_probe[probe.id] = self._send(probe)
+            reply = self._send(probe)
+            if reply and self._may_hide_a_thought(reply):
+                reply = self._send(probe.model_copy(update={"max_new_tokens": _LONG_PROBE_TOKENS})) or reply
+            self._reply_by_probe[probe.id] = reply
         return self._reply_by_probe[probe.id]
+
+    def _may_hide_a_thought(self, reply: Generation) -> bool:
+        """Tell whether a reply that was cut without a sign of thought may have been one all the same."""
+        if _has_thought(reply) or reply.outputs[0].finish_reason != "length":
+            return False
+        server = self._worker.backend.describe().server
+        return bool(server and server.kind in _MAY_LEAVE_THOUGHT_UNMARKED)
 
     def _send(self, probe: Workload) -> Generation | None:
         """Send a probe to the server. If that fails, return None, and leave it for the trials to report."""

@@ -1,4 +1,4 @@
-"""Report the outputs in which a reasoning model never came from its thought to an answer.
+"""Report where a reasoning model never came to an answer, or thought although it was told not to.
 
 A row sums up the trials of one workload on one case, and `shown` is the generation whose text is judged.
 """
@@ -19,8 +19,18 @@ UNFINISHED_THINKING = Code(
     "tokens ended it. TTFT and decode speed hold. The severity is info in fixed mode.",
     cure="Raise `--max-new-tokens`, or give `--thinking off`.",
     bends_timings=False,
+    spoils_output=True,
+)
+THINKING_NOT_OFF = Code(
+    "thinking-not-off",
+    severity="warning",
+    symptom="figures",
+    cause="The model thought despite `--thinking off`, so the wait for its answer includes thought.",
+    cure="Check that the chat template is this model's own, and that a server passes its switch on.",
+    bends_timings=False,
 )
 _LOOP_REMEDY = "More tokens would not end it. Most reasoning models need sampling, as with --temperature 0.6."
+_MOST_TOKENS_OF_MARKS = 8
 _ENDED_REMEDY = "Check that the chat template is this model's own, with ovbench doctor."
 
 
@@ -55,7 +65,9 @@ def unfinished_thinking(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
         yield UNFINISHED_THINKING.about(ended, message, _ENDED_REMEDY, text=_thought_excerpt(ended[0]))
     if cut:
         names = rows_in_words(cut, _limit_in_words)
-        yield UNFINISHED_THINKING.about(cut, f"The limit ended the thought before any answer: {names}.")
+        message = f"The limit ended the thought before any answer: {names}."
+        could_turn_off = any(row["thinking"] is not False and row["server"] != "plain" for row in cut)
+        yield UNFINISHED_THINKING.about(cut, message, None if could_turn_off else "Raise --max-new-tokens.")
     if cut_in_fixed_mode:
         names = rows_in_words(cut_in_fixed_mode, _limit_in_words)
         yield UNFINISHED_THINKING.with_severity("info").about(
@@ -63,6 +75,18 @@ def unfinished_thinking(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
             f"All that fixed mode timed was thought: {names}. The timings hold.",
             "To measure the wait for the answer, use --mode eos.",
         )
+
+
+def thinking_not_off(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
+    thinking = [row for row in rows if row["thinking"] is False and _has_thought(row)]
+    if thinking:
+        message = f"The model thought despite --thinking off: {rows_in_words(thinking)}."
+        yield THINKING_NOT_OFF.about(thinking, message, text=_thought_excerpt(thinking[0]))
+
+
+def _has_thought(row: SpeedRow) -> bool:
+    """Tell whether a row has more than the marks of an empty thought. A server may have hidden its text."""
+    return bool(row["thought"]) or (row["thinking_tokens"] or 0) > _MOST_TOKENS_OF_MARKS
 
 
 def _unanswered_output(row: SpeedRow) -> Output | None:

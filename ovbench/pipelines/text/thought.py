@@ -166,7 +166,7 @@ def _divide_at_closing_mark(text: str, marks: Marks) -> Division:
 
 def _divide_channels(text: str, channels: Channels) -> Division:
     """Take the first message that is not addressed as thought for the start of the answer."""
-    thoughts = []
+    thoughts: list[str] = []
     position = 0
     while (header_end := text.find(_END_OF_HEADER, position)) >= 0:
         position = header_end + len(_END_OF_HEADER)

@@ -18,6 +18,8 @@ _CASE_KEYS = ("label", *(axis.key for axis in CASE_AXES))
 _WORKLOAD_KEYS = (
     "prompt_id",
     "turn",
+    # This comes before the limit on tokens, which it may raise.
+    "thinking",
     *(axis.key for axis in WORKLOAD_AXES),
     "concurrency",
     "rate",
@@ -33,6 +35,7 @@ _IMPLIED_KEYS = {
     "host": ("threads", "attention", "kv_precision"),
     "prompt_lookup": ("assistant_tokens",),
     "draft_model": ("assistant_tokens",),
+    "thinking": ("max_new_tokens",),
     "weights": (*RECIPE_KEYS, "attention", "kv_precision"),
     "label": ("weights", *RECIPE_KEYS, "attention", "kv_precision"),
     **{name: (key,) for key, name in _PROPERTY_BY_KEY.items()},

@@ -40,6 +40,12 @@ def test_the_default_limit_is_raised_as_far_as_the_context_has_room(tmp_path):
     assert row["max_new_tokens"] == 1000 - row["input_tokens"]
 
 
+def test_a_thought_that_an_unseen_template_opened_gets_room_to_end(tmp_path):
+    script = Script(answer=f"{LONG_THOUGHT}\n</think> Paris.", gap_ms=0.3)
+    (row,) = run(script, tmp_path).rows
+    assert (row["max_new_tokens"], row["answer"]) == (4096, "Paris.")
+
+
 def test_a_server_that_does_not_think_keeps_the_usual_limit(tmp_path):
     (row,) = run(Script("llama-server"), tmp_path).rows
     assert (row["max_new_tokens"], row["thinking_tokens"]) == (128, 0)

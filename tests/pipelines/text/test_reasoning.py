@@ -5,6 +5,8 @@ import json
 import pytest
 
 from ovbench.analysis.analyse import analyse
+from ovbench.analysis.selection import select
+from ovbench.cli.main import main
 from ovbench.models.resolve import locate, materialize
 from ovbench.pipelines.text.metrics import generation_figures
 from ovbench.pipelines.text.workloads import expand_workloads
@@ -12,7 +14,7 @@ from ovbench.report.contents import Report
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import parse_plan
 from ovbench.schema.progress import Progress
-from tests.builders import case, generation, output, stored, workload
+from tests.builders import case, generation, output, save, stored, workload
 from tests.commands import ovbench, ovbench_json, stored_trials
 from tests.reciting_model import TEMPLATE, THINKING_TOKENS, cached_reciter
 
@@ -178,6 +180,47 @@ def test_the_answer_starts_with_the_step_that_gave_its_first_token():
 def test_an_old_result_does_not_claim_that_there_was_no_thought():
     figures = generation_figures(generation())
     assert (figures["thinking_tokens"], figures["first_answer_ms"]) == (None, None)
+
+
+@pytest.mark.parametrize(("thinking", "warnings"), [(False, ["thinking-not-off"]), (True, []), (None, [])])
+def test_thought_despite_thinking_off_is_a_warning(thinking, warnings):
+    (row,) = analyse(stored([(case(), workload(thinking=thinking), thinking_generation(3))])).rows
+    assert row["warnings"] == warnings
+
+
+def test_where_takes_the_words_of_the_option():
+    entries = [(case(), workload(thinking=thinking), thinking_generation(0)) for thinking in (True, False)]
+    (row,) = select(analyse(stored(entries)), ["thinking=off"]).rows
+    assert row["thinking"] is False
+
+
+def test_columns_take_the_wait_for_the_answer_from_eos_mode():
+    entries = [
+        (case(), workload(mode="fixed"), thinking_generation(8)),
+        (case(), workload(mode="eos"), thinking_generation(3)),
+    ]
+    report = Report(analyse(stored(entries)), columns=["first_answer_ms", "thinking_tokens"])
+    assert report.overview.table.cells == [["m", "130", "3"]]
+
+
+@pytest.mark.parametrize(
+    ("thinking_tokens", "exit_code", "words"),
+    [
+        (6, 0, "starts its answer after 160 ms and 6 tokens of thought, and a after 110 ms and 1 token"),
+        (8, 1, "unfinished-thinking"),
+    ],
+)
+def test_compare_tells_a_longer_wait_and_fails_where_no_answer_comes(
+    thinking_tokens, exit_code, words, tmp_path, capsys
+):
+    entries = []
+    for label, tokens in (("a", 1), ("b", thinking_tokens)):
+        for number in (1, 2, 3):
+            fields = {"round": number, "process_id": f"{label}{number}"}
+            entries.append((case(label), workload(), thinking_generation(tokens), fields))
+    folder = save(stored(entries), tmp_path / "result")
+    assert main(["compare", str(folder), "--fail-slower", "20%"]) == exit_code
+    assert words in " ".join(capsys.readouterr().out.split())
 
 
 def test_of_several_cases_the_conclusion_and_the_overview_lead_with_the_wait_for_the_answer():

@@ -3,9 +3,10 @@ import pytest
 from ovbench.analysis.analyse import analyse
 from ovbench.analysis.names import case_names
 from ovbench.pipelines.text.metrics import generation_figures
+from ovbench.report.contents import Report
 from ovbench.schema.case import Speculation
 from ovbench.schema.trial import speculation_counts
-from tests.builders import case, generation, output, stored, workload
+from tests.builders import case, generation, output, stored, timed, workload
 
 
 # The steps and the counters are as GenAI 2026.4 gave them, at 5 draft tokens a step.
@@ -65,3 +66,28 @@ def test_guessing_that_changes_greedy_text_is_a_finding(guesser, text, settings,
 def test_cases_are_named_by_their_draft_length():
     cases = {str(tokens): case(speculation=Speculation(tokens=tokens, lookup_ngram=3)) for tokens in (1, 5)}
     assert case_names(cases) == {"1": "m draft length 1", "5": "m draft length 5"}
+
+
+def forced_and_natural(modes):
+    """Prompt lookup is five times as fast on the text after the end token, and no faster on the answer."""
+    lookup = case(speculation=Speculation(tokens=5, lookup_ngram=3))
+    entries = []
+    for one, forced_tok_s in ((case(), 100), (lookup, 500)):
+        if "fixed" in modes:
+            entries += timed(one, workload(mode="fixed", max_new_tokens=8), forced_tok_s, noise=0, end=4)
+        if "eos" in modes:
+            entries += timed(
+                one, workload(mode="eos", max_new_tokens=8), 100, noise=0, ids=(20, 21, 22, 23), end=4
+            )
+    return analyse(stored(entries))
+
+
+def test_the_speed_up_is_not_taken_from_the_text_after_the_end_token():
+    result = forced_and_natural(("fixed", "eos"))
+    assert Report(result).summary_records[1]["decode_tok_s_speedup"] == pytest.approx(1)
+    assert not any(row["warnings"] for row in result.rows)
+
+
+def test_in_fixed_mode_alone_such_a_speed_is_warned_of():
+    plain, drafting = forced_and_natural(("fixed",)).rows
+    assert (plain["warnings"], drafting["warnings"]) == ([], ["forced-length"])

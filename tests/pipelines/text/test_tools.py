@@ -182,6 +182,7 @@ def test_a_replay_shows_what_the_prefix_cache_gains(tiny_ir, tmp_path):
     assert {row["input_tokens"] for row in rows if row["turn"] == 2} == {len(genai_ids(tiny_ir, one_request))}
     page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
     assert "[With 1 tool: tide]" in page
+    assert "and with the prefix cache after" in page
 
 
 def test_an_export_keeps_the_template_for_tools(tiny_hf, tmp_path):
