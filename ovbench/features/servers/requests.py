@@ -27,6 +27,9 @@ FORCING: dict[ServerKind, Forcing] = {
     "plain": "none",
 }
 """How each kind of server is made to write a fixed length: by forbidding end tokens, or by ignoring them."""
+_EFFORT = "reasoning_effort"
+_TAKING_ONLY_EFFORT = ("plain", "ollama")
+"""The kinds of server that take no template variables, but have a field for that one."""
 # The repetition penalty's window where the context length is unknown. A server allocates it for each request.
 _LONG_CONTEXT = 2**17
 
@@ -66,8 +69,10 @@ def _unsupported_option(served: Served, workload: Workload) -> str | None:
         return "way to cut a prompt to a number of tokens"
     if workload.thinking is not None and served.kind == "plain":
         return "--thinking"
-    if workload.users_variables and served.kind in ("plain", "ollama"):
-        return "--template-var"
+    if workload.users_variables.keys() - {_EFFORT} and served.kind in _TAKING_ONLY_EFFORT:
+        return f"--template-var other than {_EFFORT}"
+    if workload.users_variables and workload.thinking is not None and served.kind == "ollama":
+        return f"way to take both --thinking and {_EFFORT}"
     if workload.sampling.top_k and served.kind == "plain":
         return "--top-k"
     if workload.sampling.repetition_penalty != 1 and served.kind == "plain":
@@ -215,8 +220,6 @@ def _ollama_body(served: Served, workload: Workload, prepared: TurnInput) -> Bod
     """
     body = _prompt_fields(served.kind, workload, prepared)
     if workload.thinking is not None:
-        # Ollama has a switch of its own, and takes no variables.
-        body.pop("chat_template_kwargs", None)
         body["think"] = workload.thinking
     if prepared.messages is None:
         body["raw"] = True
@@ -233,8 +236,11 @@ def _ollama_body(served: Served, workload: Workload, prepared: TurnInput) -> Bod
 def _prompt_fields(kind: ServerKind, workload: Workload, prepared: TurnInput) -> Body:
     if prepared.messages is not None:
         fields = conversation_fields(kind, prepared.messages, prepared.tools)
-        if workload.formatting.variables:
-            fields["chat_template_kwargs"] = workload.formatting.variables
+        variables = workload.formatting.variables
+        if variables and kind not in _TAKING_ONLY_EFFORT:
+            fields["chat_template_kwargs"] = variables
+        elif _EFFORT in variables:
+            fields["think" if kind == "ollama" else _EFFORT] = variables[_EFFORT]
         return fields
     if prepared.text is not None:
         return {"prompt": prepared.text}

@@ -21,6 +21,8 @@ _MOST_BYTES_OF_A_TOKEN = 2 * TEXT_BYTES_PER_TOKEN
 _MOST_TOKENS_OF_A_NAME = 32
 # More tokens than this in one pause are not marks. The limit also keeps a false count from filling memory.
 _MOST_MARKS_IN_A_PAUSE = 64
+# A pause that is this many times as long as the tokens left over would take is a delay of another kind.
+_MOST_SLOWDOWN = 3
 # OpenVINO Model Server's text trails its tokens by two.
 _FIRST_TEXT_AT_TOKEN = 3
 
@@ -39,7 +41,7 @@ class Arrival(NamedTuple):
     follows_marks: bool = False
     """Whether it is the first chunk of a thought or a call that came in its own field, or the first after."""
     call: int = 0
-    """The number of the tool call of which it holds a part, from 1."""
+    """If it holds a part of a tool call, the number of calls that have begun."""
 
 
 class Steps(NamedTuple):
@@ -55,6 +57,8 @@ class Steps(NamedTuple):
     """The tokens that were written before the first step, and never sent."""
     is_counted: bool = False
     """Whether the server told the tokens of each chunk."""
+    dropped_tokens: int = 0
+    """The tokens that were written after the last text, and never sent. The last step holds them."""
 
     def tokens_before(self, position: int) -> int:
         """Count the tokens that were written before the chunk at this position."""
@@ -79,10 +83,17 @@ def steps_of(arrivals: Sequence[Arrival], count: int, *, stopped: bool) -> Steps
     from_first_text = list(itertools.dropwhile(lambda arrival: not arrival.text_bytes, arrivals))
     with_text = [arrival for arrival in from_first_text if arrival.text_bytes]
     with_special = [arrival for arrival in from_first_text if arrival.text_bytes or not arrival.finishes]
-    end_token = []
-    if stopped:
-        empty_finishes = [arrival for arrival in arrivals if arrival.finishes and not arrival.text_bytes]
-        end_token = empty_finishes[:1]
+    empty_finish = [arrival for arrival in arrivals if arrival.finishes and not arrival.text_bytes][:1]
+    end_token = empty_finish if stopped else []
+    if end_token and not with_text and count > 1:
+        return _one_step(end_token, count)
+    if empty_finish:
+        dropped_tokens = _tokens_in_last_pause(with_text, empty_finish[0], count - len(with_special))
+        # Before an end token, a few are the marks that close a thought or a streamed call.
+        most_marks = MOST_OPENING_MARKS if stopped and not _holds_calls_back(with_text) else 1
+        if dropped_tokens > most_marks:
+            sent = steps_of(with_special, count - dropped_tokens, stopped=False)
+            return _followed_by_dropped(sent, empty_finish[0], dropped_tokens)
     if _holds_calls_back(with_text):
         return _steps_with_whole_calls(with_text, count)
     for token_chunks in (with_text, with_text + end_token, with_special, with_special + end_token):
@@ -105,6 +116,30 @@ def steps_after_hidden_thought(
     if hidden_tokens > MOST_OPENING_MARKS or not steps.times_ms:
         steps = steps._replace(first_token_time="unseen")
     return steps._replace(hidden_tokens=hidden_tokens + steps.hidden_tokens)
+
+
+def _tokens_in_last_pause(with_text: Sequence[Arrival], finish: Arrival, spare_tokens: int) -> int:
+    """Estimate how many of the tokens that no chunk accounts for were written after the last text.
+
+    Ollama holds a tool call back until it is whole, and drops one that the limit cuts.
+    """
+    paced = with_text
+    if _holds_calls_back(with_text):
+        paced = list(itertools.takewhile(lambda arrival: not arrival.call, with_text))
+    usual_gap_ms = _usual_gap_ms(paced)
+    if usual_gap_ms < BURST_GAP_MS:
+        return 0
+    gaps = round((finish.at_ms - with_text[-1].at_ms) / usual_gap_ms)
+    return min(gaps, spare_tokens) if gaps <= _MOST_SLOWDOWN * spare_tokens else 0
+
+
+def _followed_by_dropped(steps: Steps, finish: Arrival, dropped_tokens: int) -> Steps:
+    return steps._replace(
+        times_ms=(*steps.times_ms, round(finish.at_ms, 4)),
+        tokens=(*steps.tokens, dropped_tokens),
+        positions=(*steps.positions, finish.position),
+        dropped_tokens=dropped_tokens,
+    )
 
 
 def _counted_steps(arrivals: Sequence[Arrival]) -> Steps:
@@ -145,7 +180,7 @@ def _steps_between_marks(arrivals: Sequence[Arrival], count: int) -> Steps | Non
     """
     if not any(arrival.follows_marks for arrival in arrivals):
         return None
-    usual_gap_ms = statistics.median(_gaps_ms(arrivals) or [0])
+    usual_gap_ms = _usual_gap_ms(arrivals)
     if usual_gap_ms < BURST_GAP_MS or not _look_like_tokens(arrivals):
         return None
     spare_tokens = count - len(arrivals)
@@ -186,6 +221,10 @@ def _steps_with_marks(arrivals: Sequence[Arrival], tokens: Sequence[int]) -> Ste
 
 def _look_like_tokens(arrivals: Sequence[Arrival]) -> bool:
     return statistics.median(arrival.text_bytes for arrival in arrivals) <= _MOST_BYTES_OF_A_TOKEN
+
+
+def _usual_gap_ms(arrivals: Sequence[Arrival]) -> float:
+    return statistics.median(_gaps_ms(arrivals) or [0])
 
 
 def _gaps_ms(arrivals: Sequence[Arrival]) -> list[float]:

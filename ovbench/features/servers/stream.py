@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from ovbench.features.servers.connection import ServerError, quoted_error
 from ovbench.features.servers.keys import Credentials
-from ovbench.features.servers.pieces import CallWriter, Piece, divide_pieces
+from ovbench.features.servers.pieces import CallPart, CallWriter, Piece, divide_pieces, text_of
 from ovbench.features.servers.requests import ServerRequest, forcing
 from ovbench.features.servers.steps import (
     TEXT_BYTES_PER_TOKEN,
@@ -23,7 +23,7 @@ from ovbench.features.servers.steps import (
     steps_of,
 )
 from ovbench.features.servers.thinking import is_hidden, thought_length
-from ovbench.features.servers.wire import Choice, Chunk, Delta, OllamaLine, Usage
+from ovbench.features.servers.wire import Choice, Chunk, Delta, OllamaLine, Timings, Usage
 from ovbench.pipelines.text.thought import Division
 from ovbench.schema.input_limits import (
     MAX_ERROR_BYTES,
@@ -63,12 +63,14 @@ class Reply:
         """One for each of `pieces`."""
         self._calls = CallWriter()
         self._last_field: tuple[bool, int] | None = None
-        """Of the last chunk with text: whether that was thought, and the number of its tool call."""
+        """Of the last chunk with text: whether that was thought, and how many tool calls had begun."""
         self._counted_tokens = 0
         """The last value of llama-server's running count."""
         self._finish_reason: str | None = None
         self._usage: Usage | None = None
         self._cached_tokens: int | None = None
+        self._drafts = Timings()
+        """The last of llama-server's timings that counted draft tokens."""
 
     def feed(self, data: bytes, at_ms: float) -> str:
         """Read the bytes that came at this time, and return the text that is new, reasoning included."""
@@ -105,15 +107,15 @@ class Reply:
             else:
                 self._check_complete()
         request = self._request
-        usage = self._usage or Usage()
+        division = divide_pieces(self.pieces, self.prompt_end())
+        usage = self._believable_usage(division)
         count = self._output_tokens(usage.output_tokens)
         reason = self._why_it_ended(count, cancelled)
-        division = divide_pieces(self.pieces, self.prompt_end())
         steps = self._steps(count, division, usage.reasoning_tokens, stopped=reason == "stop")
         thinking = thought_length(self.pieces, division, steps, count, usage.reasoning_tokens)
         output = self._output(count, reason, division, thinking.tokens)
         first_answer_ms = None
-        if thinking.tokens or steps.first_token_time == "unseen":
+        if thinking.tokens or steps.first_token_time == "unseen" or self._starts_without_text():
             first_answer_ms = self._first_answer_ms(division)
         return Generation(
             input_tokens=usage.prompt_tokens or self._estimated_input(),
@@ -125,6 +127,8 @@ class Reply:
             clock="client",
             cache=self._cache(),
             streamed=True,
+            drafted_tokens=self._drafts.draft_n,
+            accepted_tokens=self._drafts.draft_n_accepted,
             exchange=Exchange(
                 endpoint=request.endpoint,
                 length_forced_by=forcing(request.kind, request.workload),
@@ -156,8 +160,22 @@ class Reply:
             return False
         if self._usage and self._usage.reasoning_tokens:
             return True
+        return self._starts_without_text()
+
+    def _starts_without_text(self) -> bool:
+        """Tell whether llama-server counted a first token that it did not send, such as a mark."""
         counted_chunks = [arrival for arrival in self._arrivals if arrival.tokens]
         return bool(self._counted_tokens) and not counted_chunks[0].text_bytes
+
+    def _believable_usage(self, division: Division) -> Usage:
+        """Return the usage, without a count of thought that both its total and the chunks show too high."""
+        usage = self._usage or Usage()
+        completion_tokens = usage.completion_tokens or 0
+        covers_all = usage.tokens_only_in_total == 0 and self._text_chunks() <= completion_tokens
+        thought_was_sent = not is_hidden(self.pieces, division, usage.reasoning_tokens)
+        if usage.reasoning_tokens > completion_tokens and covers_all and thought_was_sent:
+            return usage.model_copy(update={"completion_tokens_details": None})
+        return usage
 
     def _read_line(self, line: str, at_ms: float) -> None:
         if self.done:
@@ -224,6 +242,8 @@ class Reply:
             self._cached_tokens = max(chunk.timings.cache_n, 0)
         if chunk.timings and chunk.timings.predicted_n:
             self._count_last_chunk(chunk.timings.predicted_n)
+        if chunk.timings and chunk.timings.draft_n:
+            self._drafts = chunk.timings
         if chunk.usage:
             self._usage = chunk.usage
             details = chunk.usage.prompt_tokens_details
@@ -234,12 +254,13 @@ class Reply:
         if choice.finish_reason in _FAILED_FINISHES:
             raise self._error("the server broke off, for the reason", choice.finish_reason)
         delta = choice.delta or Delta(content=choice.text)
-        content = delta.content or ""
-        call = ""
+        content = delta.content_text
+        call_parts: list[CallPart] = []
         for part in delta.calls:
-            after_text = bool(self._last_field or delta.thought or content or call)
-            call += self._calls.write(part, after_text=after_text)
-        piece = Piece(at_ms, delta.thought, content, call, choice.token_ids or [])
+            after_text = bool(self._last_field or delta.thought or content or call_parts)
+            if written := self._calls.write(part, after_text=after_text):
+                call_parts.append(written)
+        piece = Piece(at_ms, delta.thought, content, call_parts, choice.token_ids or [])
         # After the finish, some servers send an empty choice to carry the usage.
         if piece.text or not self._finish_reason:
             self._add(piece, finishes=bool(choice.finish_reason))
@@ -367,7 +388,7 @@ class Reply:
         return sum(1 for piece in self.pieces if piece.text)
 
     def _text(self) -> str:
-        return "".join(piece.text for piece in self.pieces)
+        return text_of(self.pieces)
 
     def _ids(self) -> tuple[int, ...]:
         return tuple(itertools.chain.from_iterable(piece.ids for piece in self.pieces))

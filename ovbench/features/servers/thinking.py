@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ovbench.features.servers.connection import ServerError
 from ovbench.features.servers.pieces import Piece
 from ovbench.features.servers.server import Server
-from ovbench.features.servers.steps import TEXT_BYTES_PER_TOKEN, Steps
+from ovbench.features.servers.steps import MOST_OPENING_MARKS, TEXT_BYTES_PER_TOKEN, Steps
 from ovbench.pipelines.text.thought import Division, divide_tokens
 from ovbench.schema.trial import Generation
 
@@ -39,12 +39,18 @@ def thought_length(
     """Count the tokens before the answer, of `count` in all. `reasoning_tokens` is 0 if not reported."""
     if not reasoning_tokens and not _shows_thought(pieces, division):
         return ThoughtLength(0)
-    if division.answer_start is None or not division.answer.strip():
+    # More tokens than marks after a thought are a tool call that the server dropped.
+    answer_was_dropped = steps.dropped_tokens > MOST_OPENING_MARKS
+    has_no_answer = division.answer_start is None or not division.answer.strip()
+    if has_no_answer and not answer_was_dropped:
         return ThoughtLength(count)
     most_tokens = count - 1
     if reasoning_tokens:
         return ThoughtLength(min(reasoning_tokens, most_tokens))
+    if has_no_answer:
+        return ThoughtLength(count - steps.dropped_tokens, is_estimated=True)
 
+    assert division.answer_start is not None
     tokens = steps.tokens_before(division.answer_start)
     if not tokens:
         # The thought ended within the first step, so only the text tells its share.

@@ -1,6 +1,7 @@
 """The JSON that servers answer with, as far as ovbench reads it. Any other field is ignored."""
 
 import json
+from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field
@@ -90,19 +91,28 @@ class Usage(BaseModel):
 
     @property
     def reasoning_tokens(self) -> int:
-        """The tokens of thought, or 0 if the server does not count them apart."""
+        """The tokens of thought, or 0 if the server does not count them apart. Gemini's are in the total."""
         details = self.completion_tokens_details or CompletionDetails()
-        return details.reasoning_tokens or 0
+        return details.reasoning_tokens or self.tokens_only_in_total or 0
+
+    @property
+    def tokens_only_in_total(self) -> int | None:
+        """The tokens that are neither the prompt's nor the completion's, or None if a count is missing."""
+        if not self.total_tokens or not self.prompt_tokens or self.completion_tokens is None:
+            return None
+        surplus = max(self.total_tokens - self.prompt_tokens - self.completion_tokens, 0)
+        # A gateway may leave the cached tokens out of the prompt's.
+        details = self.prompt_tokens_details or PromptDetails()
+        return 0 if surplus == details.cached_tokens else surplus
 
     @property
     def output_tokens(self) -> int | None:
         """All the tokens that were written. Some servers leave the thought out of `completion_tokens`."""
         if self.completion_tokens is None:
             return None
-        with_thought = self.completion_tokens + self.reasoning_tokens
-        total_has_both = self.total_tokens == (self.prompt_tokens or 0) + with_thought
+        total_has_both = self.tokens_only_in_total == self.reasoning_tokens
         if total_has_both or self.reasoning_tokens > self.completion_tokens:
-            return with_thought
+            return self.completion_tokens + self.reasoning_tokens
         return self.completion_tokens
 
 
@@ -111,6 +121,9 @@ class Timings(BaseModel):
     """How many of the prompt's tokens llama-server took from its cache."""
     predicted_n: int | None = None
     """How many tokens it has written so far."""
+    draft_n: Count | None = None
+    """How many tokens its speculative decoding has drafted so far."""
+    draft_n_accepted: Count | None = None
 
 
 class Function(BaseModel):
@@ -127,10 +140,30 @@ class ToolCall(BaseModel):
     function: Function | None = None
 
 
+class TextPart(BaseModel):
+    """A part of a text that comes as a list. One that is encrypted has no text."""
+
+    text: str | None = None
+    summary: str | None = None
+
+
+class ContentPart(TextPart):
+    """A part of Mistral's content, which holds either text or thought."""
+
+    thinking: str | Items[TextPart] | None = None
+
+
+def _joined(parts: str | Sequence[TextPart] | None) -> str:
+    if isinstance(parts, str):
+        return parts
+    return "".join(part.text or part.summary or "" for part in parts or ())
+
+
 class Delta(BaseModel):
-    content: str | None = None
+    content: str | Items[ContentPart] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    reasoning_details: Items[TextPart] | None = None
     thinking: str | None = None
     tool_calls: Items[ToolCall] | None = None
     function_call: Function | None = None
@@ -138,7 +171,17 @@ class Delta(BaseModel):
 
     @property
     def thought(self) -> str:
-        return self.reasoning_content or self.reasoning or self.thinking or ""
+        """The thought of the first field that has any, since some servers send it in two."""
+        if isinstance(self.content, list):
+            in_content = "".join(_joined(part.thinking) for part in self.content)
+        else:
+            in_content = ""
+        as_text = self.reasoning_content or self.reasoning or self.thinking
+        return as_text or _joined(self.reasoning_details) or in_content
+
+    @property
+    def content_text(self) -> str:
+        return _joined(self.content)
 
     @property
     def calls(self) -> list[ToolCall]:

@@ -39,6 +39,10 @@ def broken_output(output: Output, *, templated: bool = False) -> str | None:
     has_tokens_without_text = len(ids) >= _LONG_RUN and not output.text
     if ended_without_text or has_tokens_without_text:
         return "an empty answer"
+    answer_tokens = output.token_count - (output.thinking_tokens or 0)
+    has_no_answer_text = not answer and (output.thought or not output.text)
+    if output.token_ids is None and answer_tokens >= _LONG_RUN and has_no_answer_text:
+        return f"no text for {answer_tokens} tokens, as when a server drops a tool call that the limit cut"
     undecodable_characters = answer.count("\ufffd")
     if undecodable_characters >= max(_LONG_RUN, len(answer) / 3):
         return "bytes that are not valid text"

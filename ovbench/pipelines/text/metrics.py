@@ -61,6 +61,9 @@ def _acceptance_rate(generation: Generation) -> float | None:
     """Return the share of draft tokens that were accepted, or None if none are known to have been drafted."""
     if generation.drafted_tokens is None or generation.accepted_tokens is None:
         return None
+    if generation.exchange:
+        # A server's counts are whole, and its chunks are not its steps.
+        return generation.accepted_tokens / generation.drafted_tokens if generation.drafted_tokens else None
     lengths = [output.token_count for output in generation.outputs]
     # The counts in old results, of stored format 1, lack the last step. This completes them.
     counts = speculation_counts(
@@ -159,6 +162,8 @@ def _first_answer_ms(generated: Generated) -> float | None:
     exchange = generation.exchange
     if exchange and exchange.first_answer_ms is not None:
         return exchange.first_answer_ms
+    if exchange and not output.answer:
+        return None
     if output.thinking_tokens == 0:
         return generated.ttft_ms
     step = _step_of_token(generation, output.thinking_tokens)

@@ -47,7 +47,8 @@ def came_in_bursts(generation: Generation) -> bool:
     """Tell whether something between a server's model and us held chunks back, to send them together."""
     if not generation.exchange:
         return False
-    gaps = stored_gaps_ms(generation)
+    # An accepted draft token comes together with the token before it.
+    gaps = sorted(stored_gaps_ms(generation))[generation.accepted_tokens or 0 :]
     return len(gaps) >= _FEWEST_STEPS_OF_A_BURST and statistics.median(gaps) < BURST_GAP_MS
 
 
@@ -68,8 +69,8 @@ def hides_its_end(generation: Generation) -> bool:
 
 
 def chunks_are_not_steps(generation: Generation) -> bool:
-    """Tell whether a server's chunks were not one token each, or came in bursts."""
-    if generation.exchange and generation.exchange.steps_estimated:
+    """Tell whether a server's chunks were not one step each, or came in bursts."""
+    if generation.exchange and (generation.exchange.steps_estimated or generation.accepted_tokens):
         return True
     return came_in_bursts(generation)
 

@@ -7,10 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ovbench.cli.main import main
+from ovbench.features.servers.requests import check_supported, request_body
+from ovbench.pipelines.text.broken import broken_output
 from ovbench.pipelines.text.metrics import generation_figures
-from ovbench.pipelines.text.streams import estimated_keys
+from ovbench.pipelines.text.streams import came_in_bursts, estimated_keys
 from ovbench.schema.case import Formatting
-from tests.features.servers.asking import ask, backend_at
+from ovbench.schema.errors import InputError
+from tests.features.servers.asking import ask, backend_at, prepare, workload
 from tests.features.servers.llama import llama_server
 from tests.features.servers.scripted import Script, serving
 from tests.features.servers.test_stream import DONE, SPEEDS, delta, event, from_ollama, ollama_line, read
@@ -111,6 +114,57 @@ def test_hidden_thought_is_not_taken_for_speed(summary, usage):
     assert not estimated_keys(generation)
 
 
+def test_hidden_thought_may_show_only_in_the_total():
+    generation = streamed([UNSENT] * 40 + ANSWER, completion_tokens=6, total_tokens=66)
+    assert figures(generation, "thinking_tokens", "output_tokens") == (40, 46)
+    assert figures(generation, "ttft_ms", "first_answer_ms", "decode_tok_s") == (None, 900, 50)
+    cached = streamed(ANSWER, total_tokens=66, prompt_tokens_details={"cached_tokens": 40})
+    assert figures(cached, "thinking_tokens", "output_tokens", "ttft_ms") == (0, 6, 100)
+
+
+@pytest.mark.parametrize(
+    ("thought", "completion_tokens", "reported"), [(THOUGHT, 16, 18), ([UNSENT] * 10, 6, 10)]
+)
+def test_more_thought_than_completion_is_added_only_if_it_is_missing(thought, completion_tokens, reported):
+    usage = {"completion_tokens": completion_tokens, "total_tokens": 20 + completion_tokens}
+    generation = streamed(thought + ANSWER, **usage, **reasoning(reported))
+    assert figures(generation, "thinking_tokens", "output_tokens", "decode_tok_s") == (10, 16, 50)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"content": "", "reasoning_details": [{"text": " hm"}, {"data": "encrypted"}]},
+        {"reasoning_details": [{"summary": " hm"}]},
+        {"reasoning": " hm", "reasoning_details": [{"text": " hm"}]},
+        {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": " hm"}]}]},
+    ],
+)
+def test_thought_and_content_may_come_as_lists_of_parts(fields):
+    generation = streamed([fields] * 10 + ANSWER + contents([{"type": "text", "text": "!"}]))
+    assert generation.outputs[0].text == " hm" * 10 + " yes" * 5 + "!"
+    assert figures(generation, "ttft_ms", "thinking_tokens", "decode_tok_s") == (100, 10, 50)
+
+
+def test_after_a_swallowed_empty_thought_the_answer_starts_at_its_first_text():
+    generation = streamed([UNSENT] * 4 + ANSWER, counts_chunks=True)
+    assert figures(generation, "ttft_ms", "first_answer_ms") == (100, 180)
+
+
+@pytest.mark.parametrize(("step_ms", "is_buffered"), [(80, False), (0.01, True)])
+def test_llama_servers_drafts_give_a_rate_and_explain_their_own_bursts(step_ms, is_buffered):
+    chunks = []
+    for index in range(41):
+        step = (index + 3) // 4
+        timings = {"predicted_n": index + 1, "draft_n": 5 * step, "draft_n_accepted": 3 * step}
+        chunks.append((100 + step_ms * step, event({"choices": [{"delta": ANSWER[0]}], "timings": timings})))
+    totals = event({"usage": {"prompt_tokens": 20, "completion_tokens": 41}})
+    generation = read(*chunks, (901, delta("length") + totals + DONE))
+    assert figures(generation, "acceptance_rate", "itl_p50_ms") == (0.6, None)
+    assert came_in_bursts(generation) == is_buffered
+    assert figures(generation, "decode_tok_s") == (None if is_buffered else 50,)
+
+
 ARGUMENTS = [call(arguments=text) for text in ('{"', "city", '":', ' "', "Paris", '"}')]
 WRITTEN = 'weather {"city": "Paris"}'
 
@@ -161,6 +215,36 @@ def test_ollamas_whole_call_after_a_thought_holds_the_other_tokens():
     assert estimated_keys(generation) == {"thinking_tokens", *SPEEDS}
     both = from_ollama([{"content": "Sure."}, WHOLE, WHOLE], end).outputs[0]
     assert (both.answer, both.thinking_tokens) == (f"Sure.\n{WRITTEN}\n{WRITTEN}", 0)
+
+
+def test_parallel_calls_may_take_turns():
+    parts = [call(None, text, index) for text in ('{"', "a", '":', "1", "}") for index in (0, 1)]
+    generation = streamed([call("weather"), call("time", index=1), *parts], "tool_calls")
+    output = generation.outputs[0]
+    assert output.text == output.answer == 'weather {"a":1}\ntime {"a":1}'
+    assert figures(generation, "ttft_ms", "decode_tok_s", "itl_p99_ms") == (100, 50, 20)
+
+
+@pytest.mark.parametrize("finish", ["length", "stop"])
+@pytest.mark.parametrize("sent", [ANSWER * 2, ANSWER * 2 + [UNSENT] * 30 + [WHOLE]])
+@pytest.mark.parametrize("dropped", [3, 100])
+def test_a_call_that_the_server_dropped_is_not_taken_for_speed(sent, dropped, finish):
+    generation = streamed(sent + [UNSENT] * dropped, finish)
+    assert figures(generation, "ttft_ms", "decode_tok_s") == (100, 50)
+    assert estimated_keys(generation) == SPEEDS
+
+
+def test_a_dropped_call_is_neither_thought_nor_an_answer():
+    generation = streamed([UNSENT] * 2 + THOUGHT + [UNSENT] * 30, "length")
+    assert figures(generation, "decode_tok_s", "thinking_tokens", "first_answer_ms") == (50, 12, None)
+    assert "no text for 30 tokens" in broken_output(generation.outputs[0])
+
+
+@pytest.mark.parametrize("finish", ["length", "stop"])
+def test_counted_tokens_without_any_text_are_broken_and_not_timed(finish):
+    generation = streamed([UNSENT] * 30, finish)
+    assert figures(generation, "ttft_ms", "first_answer_ms", "decode_tok_s") == (None, None, None)
+    assert broken_output(generation.outputs[0])
 
 
 TOKENS = [UNSENT, THOUGHT[0], *contents("a", "\n", "<think>", "</think>"), call("f"), call(None, "{"), WHOLE]
@@ -238,6 +322,22 @@ def test_a_run_with_hidden_thought_is_measured_and_says_why_it_has_no_ttft(
     assert (row["trials"], row["thinking_tokens"], row["ttft_ms"]) == (1, min(limit, 10), None)
     assert (row["first_answer_ms"] is not None) == has_answer
     assert "hides the thought" in row["null_reasons"]["ttft_ms"]
+
+
+@pytest.mark.parametrize(("kind", "field"), [("plain", "reasoning_effort"), ("ollama", "think")])
+def test_reasoning_effort_is_the_one_variable_that_every_server_takes(kind, field):
+    with serving(Script()) as server:
+        backend = backend_at(server.url)
+        asked = workload(formatting=Formatting(variables={"reasoning_effort": "low"}))
+        prepared = prepare(backend, asked)
+        served = backend.describe().server.model_copy(update={"kind": kind})
+    check_supported(served, asked)
+    body = request_body(served, asked, prepared, {})
+    assert (body[field], "chat_template_kwargs" in body) == ("low", False)
+    with pytest.raises(InputError, match="other than reasoning_effort"):
+        check_supported(served, workload(formatting=Formatting(variables={"tone": "dry"})))
+    with pytest.raises(InputError, match="--thinking"):
+        check_supported(served, workload(formatting=asked.formatting, thinking=False))
 
 
 TURNS = (
