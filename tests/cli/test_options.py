@@ -34,8 +34,10 @@ def test_an_option_has_the_shape_of_its_field(option):
     assert option.help
     assert option.is_keyed == isinstance(field.default, dict)
     assert (option.is_list or option.is_repeatable) == isinstance(field.default, tuple | dict)
-    # --pinning always takes on or off, since leaving it out means neither.
-    assert option.is_switch == (holds_switches(field.annotation) and option.key != "pinning")
+    # These always take on or off, since leaving them out means neither.
+    assert option.is_switch == (
+        holds_switches(field.annotation) and option.key not in ("pinning", "thinking")
+    )
     assert option.is_switch == (not option.metavar)
 
 

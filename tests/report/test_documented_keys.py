@@ -14,7 +14,7 @@ from tests.commands import ROOT
 from tests.report.samples import quality, sweep, under_load
 
 # The manual gives these once for all figures, as in KEY_low.
-AFFIXES = re.compile(r"^(?:answer|tail)_|_(?:low|high|stderr)$")
+AFFIXES = re.compile(r"^(?:thought|answer|tail)_|_(?:low|high|stderr)$")
 LIKE_THE_MEDIAN = re.compile(r"_(?:p90|p99|mean|max)_ms$")
 
 

@@ -217,4 +217,5 @@ def test_on_an_npu_room_for_thought_gets_a_process_of_its_own(
     processes = {}
     for trial in stored_trials(results.folder):
         processes.setdefault(trial["case_id"], set()).add(trial["process_id"])
-    assert [len(ids) for ids in processes.values()] == [1, 2]
+    cases = json.loads((results.folder / "run.json").read_bytes())["cases"]
+    assert {cases[case_id]["device"]: len(ids) for case_id, ids in processes.items()} == {"CPU": 1, "NPU": 2}

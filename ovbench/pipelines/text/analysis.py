@@ -50,7 +50,7 @@ def row_values(row: SpeedRow) -> Values:
         values |= dict.fromkeys(REPETITION_KEYS)
     if row.samples and row.samples[0].trial.raised_limit:
         values["max_new_tokens"] = row.samples[0].trial.raised_limit
-    if row["thinking_tokens"] == 0 and row["ttft_ms"]:
+    if row["thinking_tokens"] == 0 and row.runs_in_worker:
         # The same times, from which a disturbance of the later steps would otherwise set other trials aside.
         for suffix in ("", "_low", "_high"):
             values[f"first_answer_ms{suffix}"] = row[f"ttft_ms{suffix}"]
