@@ -315,7 +315,7 @@ def _answer_headings(rows: Sequence[SpeedRow]) -> dict[str, str]:
 
 def _answer_cells(case_rows: Sequence[SpeedRow], headings: dict[str, str]) -> Iterator[Cell]:
     row_by_workload = {row["workload"]: row for row in answering_rows(case_rows)}
-    note = "Answer ms: until the answer starts. TTFT ends where the thought starts."
+    note = "Answer ms: until the answer starts, in eos mode if that ran. TTFT ends where any thought starts."
     for workload, heading in headings.items():
         cell = figure_cell(row_by_workload.get(workload), "first_answer_ms")
         yield Cell(
