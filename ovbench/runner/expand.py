@@ -59,6 +59,8 @@ class Expansion:
     """Where each model comes from, by the name that was typed."""
     adapters: dict[str, tuple[Adapter, Path]]
     """Each LoRA adapter and its file, by the name that was typed."""
+    timeout_s: float
+    """The plan's --timeout, which also holds for a question to a server before the run."""
     own_environment: Environment = field(init=False)
     """The versions and devices of the Python environment that we run in."""
     interpreters: dict[str | None, Interpreter] = field(default_factory=dict)
@@ -87,7 +89,7 @@ def expand(
     A device that this machine lacks is an error, unless `skip_absent_devices` lets its cases be skipped.
     """
     workloads = {workload.id: workload for workload in located.workloads}
-    expansion = Expansion(workloads, runtime, located.sources, located.adapters)
+    expansion = Expansion(workloads, runtime, located.sources, located.adapters, plan.timeout)
     models = _labelled_models(plan, located.sources)
     _refuse_too_many_new_tokens(located.workloads, [source for _, source in models])
     local_models = [(label, source) for label, source in models if source.runs_in_worker]

@@ -51,7 +51,8 @@ class Pipeline:
     """Finds the most room that a workload takes. The worker has the model open, but not loaded."""
     run_trial: Callable[[CaseSession, Slot], None]
     """Runs and records the trial of a slot, with any warm-up that it needs."""
-    tailor: Callable[[Worker, ModelInfo], Tailor] | None = None
+    tailor: Callable[[Worker, ModelInfo, float], Tailor] | None = None
+    """Makes the Tailor for a model. The number is the seconds that a server may take to answer it."""
     same_trials: Callable[[CaseSession, Slot], Sequence[Trial]] = nothing
     """Finds trials of another workload that did exactly a slot's work in this process, to be copied."""
     has_short_trials: Callable[[Case, Workload], bool] = lambda *_: False

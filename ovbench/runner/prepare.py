@@ -323,7 +323,9 @@ class _Preparer:
         self._progress.status(f"checking the inputs against {label}")
         self._worker.call(calls.open_model, Case(label=label, model=model.info), location)
         pipeline = pipeline_for(model.info.kind)
-        tailor = pipeline.tailor(self._worker, model.info) if pipeline.tailor else None
+        tailor = None
+        if pipeline.tailor:
+            tailor = pipeline.tailor(self._worker, model.info, self._expansion.timeout_s)
         shapes: dict[str, Shape | InputError] = {}
         raised_by_id = self._raised.setdefault(location, {})
         for workload_id, workload in workloads.items():

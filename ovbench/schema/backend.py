@@ -38,6 +38,8 @@ class TurnInput(Frozen):
     """The text that VLMPipeline or a completions endpoint gets in place of ids. Either may add a BOS."""
     ending: str | None = None
     """The input's last few tokens as text, from a server that has a tokenizer. They may open a thought."""
+    silence_limit_s: float | None = None
+    """How long a server may be silent, for a request that has no deadline as a trial has."""
     as_written: "TurnInput | None" = None
     """The plain input, where this one starts with a new number in each trial to defeat a server's cache."""
 

@@ -132,7 +132,7 @@ class ServerBackend:
         request = self._server.request(workload, prepared, self._salt, first=starts_cold)
         cpu_before_s = cpu_s(self._processes)
         reply = Reply(request, self._server.connection.credentials)
-        generation = self._send(request, reply, sink)
+        generation = self._send(request, reply, sink, prepared.silence_limit_s)
 
         # An answer of fixed length runs past its end token, and the server does not say where that was.
         if self._end_finder and hides_its_end(generation) and generation.outputs[0].token_ids:

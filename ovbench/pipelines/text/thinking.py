@@ -30,9 +30,10 @@ _MAY_LEAVE_THOUGHT_UNMARKED = ("plain", "model-server")
 class Thinker:
     """Answers questions about the thinking of the model that a worker has open, each only once."""
 
-    def __init__(self, worker: Worker, model: ModelInfo) -> None:
+    def __init__(self, worker: Worker, model: ModelInfo, timeout_s: float) -> None:
         self._worker = worker
         self._model = model
+        self._timeout_s = timeout_s
         self._reply_by_probe: dict[str, Generation | None] = {}
 
     def check(self, workload: Workload) -> None:
@@ -78,9 +79,12 @@ class Thinker:
             return self._server_has_switch(on, off)
 
     def _server_has_switch(self, on: Workload, off: Workload) -> bool:
-        when_on = self._probed(on)
         when_off = self._probed(off)
-        if not when_on or not when_off or _has_thought(when_off):
+        if not when_off:
+            # This server fails for another reason, which its trials will give.
+            return True
+        when_on = self._probed(on)
+        if not when_on or _has_thought(when_off):
             return False
         # A thought that the template opens looks like an answer at first, but its prompt has other tokens.
         return _has_thought(when_on) or when_on.input_tokens != when_off.input_tokens
@@ -136,7 +140,8 @@ class Thinker:
         """Send a probe to the server. If that fails, return None, and leave it for the trials to report."""
         backend = self._worker.backend
         try:
-            return backend.generate(probe, backend.prepare(probe, first_question(probe)))
+            prepared = backend.prepare(probe, first_question(probe))
+            return backend.generate(probe, prepared.model_copy(update={"silence_limit_s": self._timeout_s}))
         except WorkerLostError:
             raise
         except OvbenchError:

@@ -46,6 +46,12 @@ def test_a_thought_that_an_unseen_template_opened_gets_room_to_end(tmp_path):
     assert (row["max_new_tokens"], row["answer"]) == (4096, "Paris.")
 
 
+@pytest.mark.parametrize(("fault", "values"), [("stall", {}), ("500", {"thinking": "off"})])
+def test_a_server_that_fails_the_first_question_fails_in_its_trials(fault, values, tmp_path):
+    (row,) = run(Script("model-server", fault=fault), tmp_path, timeout=1, **values).rows
+    assert (row["trials"], row["failed_trials"]) == (0, 1)
+
+
 def test_a_server_that_does_not_think_keeps_the_usual_limit(tmp_path):
     (row,) = run(Script("llama-server"), tmp_path).rows
     assert (row["max_new_tokens"], row["thinking_tokens"]) == (128, 0)
