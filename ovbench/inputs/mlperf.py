@@ -77,9 +77,16 @@ def _text_of(name: object, folder: Path, encoding: str | None) -> str:
     It has to lie in that file's folder, so that a downloaded scenario cannot send just any file to a server.
     """
     relative = Path(os.path.normpath(checked_text(name, "the name of a file")))
-    if relative.anchor or os.pardir in relative.parts or not str(name).isprintable():
+    if not str(name).isprintable() or not _lies_within(folder, relative):
         raise InputError(
             f'with "prompt_files", {shown(name)} has to name a file in the same folder, or below it.',
             "Move that file there.",
         )
     return read_user_text(folder / relative, encoding)
+
+
+def _lies_within(folder: Path, relative: Path) -> bool:
+    """Tell whether a path stays in the folder, also where it leads through a link."""
+    if relative.anchor or os.pardir in relative.parts:
+        return False
+    return Path(os.path.realpath(folder / relative)).is_relative_to(os.path.realpath(folder))

@@ -1,6 +1,7 @@
 """Tools, calls, results and recorded conversations are read from each form that they come in."""
 
 import json
+import sys
 
 import pytest
 
@@ -151,6 +152,16 @@ def test_a_scenario_in_mlperf_client_s_form(tmp_path):
     assert prompt.history == (Message(role="system", content="rules\n"),)
     assert prompt.recorded[1] == Message(role="assistant", content="act\n")
     assert [note.split(".")[0] for note in notes] == ["the first item is left out"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege there")
+def test_a_scenario_cannot_reach_out_of_its_folder_through_a_link(tmp_path):
+    (tmp_path / "private.md").write_text("secret")
+    folder = tmp_path / "scenario"
+    folder.mkdir()
+    (folder / "ask.md").symlink_to(tmp_path / "private.md")
+    with pytest.raises(InputError, match="in the same folder"):
+        prompts_and_notes(folder, {"prompt_files": True, "prompts": ["ask.md"]})
 
 
 def test_a_plan_s_own_prompt_is_read_as_a_file_s(tmp_path):
