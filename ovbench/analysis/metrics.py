@@ -325,6 +325,8 @@ def percentile(values: Sequence[float], percent: int) -> float | None:
     index, hundredths = divmod((len(ordered) - 1) * percent, 100)
     if not hundredths:
         return ordered[index]
-    from_below = ordered[index] * (100 - hundredths)
-    from_above = ordered[index + 1] * hundredths
-    return (from_below + from_above) / 100
+    # The percentile lies between two values, so many hundredths of the way from the lower to the upper.
+    lower = ordered[index]
+    upper = ordered[index + 1]
+    lower_weight = 100 - hundredths
+    return (lower * lower_weight + upper * hundredths) / 100

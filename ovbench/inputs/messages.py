@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 from ovbench.inputs.records import Fields, checked_text, filled_names, is_empty, shown
 from ovbench.inputs.tools import CALL_FIELDS, take_calls
-from ovbench.schema.case import Message, Role, turn_positions
+from ovbench.schema.case import THOUGHT_FIELDS, Message, Role, turn_positions
 from ovbench.schema.errors import InputError
 from ovbench.schema.functions import entries_of, entries_text
 
 TURN_FIELDS = ("prompt", "turns", "messages")
 """Each of these may hold a list of turns or of messages."""
-_THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",
@@ -241,7 +240,7 @@ def _take_answer(fields: Fields, number: int) -> Message:
 def _take_thought(fields: Fields, subject: str) -> str | None:
     """Take the first of the fields for thought that holds a text, and any other that repeats it."""
     thought = None
-    for name in _THOUGHT_FIELDS:
+    for name in THOUGHT_FIELDS:
         value = fields.get(name)
         if isinstance(value, str) and value.strip() and thought in (None, value):
             thought = checked_text(fields.pop(name), f'"{name}" of {subject}')

@@ -23,6 +23,8 @@ Scalar = bool | int | float | str
 DEFAULT_NEW_TOKENS = 128
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 """The variables by which templates turn thinking on and off. A template reads one of them at most."""
+THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
+"""The names under which recordings hold an earlier answer's thought, and templates look for it."""
 # The fields that are left out of the ids, as pydantic's `exclude` takes them, since they hold paths.
 # `Case.id` adds the models back by their content.
 _NOT_IN_CASE_ID: dict[str, Any] = {"model": True, "speculation": {"draft"}, "lora": {"source", "name"}}

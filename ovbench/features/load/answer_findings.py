@@ -18,7 +18,8 @@ from ovbench.features.servers.analysis import (
     varied_prompts,
 )
 from ovbench.pipelines.text.broken import broken_output
-from ovbench.pipelines.text.findings import BROKEN_OUTPUT, PREFIX_CACHE_HIT, SCHEMA_REMEDY, SHORT_OUTPUT
+from ovbench.pipelines.text.cache_findings import PREFIX_CACHE_HIT
+from ovbench.pipelines.text.findings import BROKEN_OUTPUT, SCHEMA_REMEDY, SHORT_OUTPUT
 from ovbench.pipelines.text.streams import BURST_GAP_MS
 from ovbench.pipelines.text.thinking_findings import UNFINISHED_THINKING
 from ovbench.schema.finding import Finding, Severity

@@ -13,8 +13,9 @@ from ovbench.analysis.part import AnalysisPart
 from ovbench.analysis.row_names import rows_in_words
 from ovbench.analysis.rows import Row, SpeedRow, Values, group_rows
 from ovbench.pipelines.text.analysis import null_reasons
+from ovbench.pipelines.text.cache_findings import PREFIX_CACHE_HIT
 from ovbench.pipelines.text.checks.tokens import END_TOKEN_NOT_STOP
-from ovbench.pipelines.text.findings import FORCED_LENGTH, PREFIX_CACHE_HIT
+from ovbench.pipelines.text.findings import FORCED_LENGTH
 from ovbench.pipelines.text.streams import came_in_bursts, gaps_ms, hides_its_end
 from ovbench.schema.finding import Code, Finding, Severity
 from ovbench.schema.text import excerpt, shell_line

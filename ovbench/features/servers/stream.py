@@ -5,7 +5,7 @@ library is used: those drop the lines in which Model Server and older llama-serv
 """
 
 import itertools
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import ValidationError
 
@@ -37,9 +37,19 @@ from ovbench.schema.trial import Exchange, FinishReason, Generation, Output
 _MOST_LINES_OF_AN_EVENT = 200
 _FAILED_FINISHES = ("error", "abort", "aborted", "content_filter")
 _IGNORED_FIELDS = (":", "event:", "id:", "retry:")
-_CONTENT_FIELD = (False, 0)
 _OLLAMA_REPEAT_LIMIT = 30
 _OLLAMA_REPEAT_ERROR = "token repeat limit reached"
+
+
+class _Field(NamedTuple):
+    """Where a chunk's text stood. A server's parser swallows marks wherever that changes."""
+
+    is_thought: bool
+    call: int
+    """For a part of a tool call, the number of calls that have begun. Otherwise 0."""
+
+
+_CONTENT_FIELD = _Field(is_thought=False, call=0)
 
 
 class Reply:
@@ -62,8 +72,8 @@ class Reply:
         self._arrivals: list[Arrival] = []
         """One for each of `pieces`."""
         self._calls = CallWriter()
-        self._last_field: tuple[bool, int] | None = None
-        """Of the last chunk with text: whether that was thought, and how many tool calls had begun."""
+        self._last_field: _Field | None = None
+        """The field of the last chunk that had text."""
         self._counted_tokens = 0
         """The last value of llama-server's running count."""
         self._finish_reason: str | None = None
@@ -269,7 +279,7 @@ class Reply:
 
     def _add(self, piece: Piece, *, finishes: bool) -> None:
         call = self._calls.count if piece.call else 0
-        field = (bool(piece.reasoning), call)
+        field = _Field(is_thought=bool(piece.reasoning), call=call)
         follows_marks = False
         if piece.text or finishes:
             follows_marks = field != (self._last_field or _CONTENT_FIELD)

@@ -176,7 +176,7 @@ def speed_in_words(analysed: Analysed, summary: CaseSummary) -> str:
     usual_conditions, *other_conditions = rows_by_conditions
     sentence = f"{summary.name} {_speed_clause(rows_by_conditions[usual_conditions])}"
     for marks in other_conditions:
-        if ttft := _range_in_words("ttft_ms", rows_by_conditions[marks]):
+        if ttft := range_in_words("ttft_ms", rows_by_conditions[marks]):
             unusual_marks = [mark for mark in marks if mark not in usual_conditions]
             difference = ", ".join(unusual_marks) or "cold cache"
             sentence += f"; with a {difference}, the first token takes {ttft}"
@@ -186,23 +186,23 @@ def speed_in_words(analysed: Analysed, summary: CaseSummary) -> str:
 def _speed_clause(rows: Sequence[SpeedRow]) -> str:
     """Return words such as "generates 20 tokens/s, and gives its first token after 90 ms"."""
     clauses = []
-    if decode_speed := _range_in_words("decode_tok_s", rows):
+    if decode_speed := range_in_words("decode_tok_s", rows):
         clause = f"generates {decode_speed}"
         if any(row["batch"] > 1 for row in rows):
             clause += " for each sequence of a batch"
         clauses.append(clause)
-    if ttft := _range_in_words("ttft_ms", rows):
+    if ttft := range_in_words("ttft_ms", rows):
         clause = f"gives its first token after {ttft}"
         rows_with_ttft = [row for row in rows if row["ttft_ms"]]
-        if lengths := _range_in_words("input_tokens", rows_with_ttft):
+        if lengths := range_in_words("input_tokens", rows_with_ttft):
             clause += f" for prompts of {lengths}"
         if any(row["cached_depth"] for row in rows_with_ttft):
-            clause += f", of which {_range_in_words('cached_depth', rows_with_ttft)} were cached"
+            clause += f", of which {range_in_words('cached_depth', rows_with_ttft)} were cached"
         clauses.append(clause)
     return ", and ".join(clauses) or "has no timing to quote"
 
 
-def _range_in_words(key: str, rows: Sequence[SpeedRow]) -> str:
+def range_in_words(key: str, rows: Sequence[SpeedRow]) -> str:
     """Return words such as "3 to 5 ms" for a metric, or an empty string if no row has it."""
     values = [row[key] for row in rows if row[key] is not None]
     if not values:
@@ -230,9 +230,9 @@ def prefill_at_depth_in_words(rows: Sequence[SpeedRow]) -> Iterator[str]:
 
 
 def _prefill_clause(row: SpeedRow) -> str:
-    speed = _range_in_words("prefill_tok_s", [row])
+    speed = range_in_words("prefill_tok_s", [row])
     if row["cached_depth"]:
-        return f"at {speed} after {_range_in_words('cached_depth', [row])} in the cache"
+        return f"at {speed} after {range_in_words('cached_depth', [row])} in the cache"
     return f"at {speed} with an empty cache"
 
 
@@ -256,8 +256,8 @@ def replay_gain_in_words(rows: Sequence[SpeedRow]) -> Iterator[str]:
     uncached_rows = [uncached_by_key[_key_without_cache(row)] for row in cached_rows]
     yield (
         f"After the first turn of a replay, {case_namer(rows)(uncached_rows[0])} gives its first token after "
-        f"{_range_in_words('ttft_ms', uncached_rows)}, and with the prefix cache after "
-        f"{_range_in_words('ttft_ms', cached_rows)}."
+        f"{range_in_words('ttft_ms', uncached_rows)}, and with the prefix cache after "
+        f"{range_in_words('ttft_ms', cached_rows)}."
     )
 
 

@@ -22,7 +22,7 @@ from ovbench.pipelines.text.objects import draft_model, scheduler_for_cache
 from ovbench.pipelines.text.protocols import Flight, Gauges
 from ovbench.pipelines.text.reuse import NoReuse, PrefixReuse, Reuse
 from ovbench.pipelines.text.sizing import block_tokens, paged_cache, pipeline_properties
-from ovbench.pipelines.text.thought import divide_tokens
+from ovbench.pipelines.text.thought import divide_output
 from ovbench.pipelines.text.tokenizer import Prompter, TextPrompter
 from ovbench.schema.backend import Demand
 from ovbench.schema.case import Case, Workload
@@ -168,16 +168,13 @@ class BatchingSubmitter:
 
     def _divide(self, flight: Flight, ids: list[int], stop_ids: set[int]) -> None:
         """Tell a flight's thought from its answer. `ids` are its tokens through the first end token."""
-        without_end = ids[:-1] if ids[-1] in stop_ids else ids
-        division = divide_tokens(without_end, flight.prompt_end_ids, self._prompter.decode)
-        flight.thought = division.thought
-        flight.answer = division.answer
-        if division.answer_start is None:
-            flight.thinking_tokens = len(ids)
-            return
-        flight.thinking_tokens = division.answer_start
-        if division.answer_start:
-            step = bisect.bisect_right(flight.tokens_through_step, division.answer_start)
+        parts = divide_output(ids, stop_ids, flight.prompt_end_ids, self._prompter.decode)
+        flight.thought = parts.thought
+        flight.answer = parts.answer
+        flight.thinking_tokens = parts.thinking_tokens
+        answered_after_thought = 0 < parts.thinking_tokens < len(ids)
+        if answered_after_thought:
+            step = bisect.bisect_right(flight.tokens_through_step, parts.thinking_tokens)
             flight.answered_s = flight.step_times_s[step]
 
     def _stop_ids(self, workload: Workload) -> set[int]:

@@ -12,15 +12,13 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ovbench.pipelines.text.tools import message_fields
-from ovbench.schema.case import Message
+from ovbench.schema.case import THOUGHT_FIELDS, Message
 from ovbench.schema.errors import InputError, short_message
 from ovbench.schema.functions import entries_of
 
 TODAY = datetime(2026, 1, 1)
 """The date for a template that asks for one. The real date would give each day's runs other tokens."""
 _PROBE = "Is this text kept?"
-# Templates differ in the name under which they look for an earlier answer's thought.
-_THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 def render(
@@ -89,7 +87,7 @@ def _as_turn(message: Message, *, in_parts: bool, arguments_as_text: bool = Fals
     if in_parts:
         turn["content"] = [{"type": "text", "text": message.content}]
     if message.thought:
-        turn |= dict.fromkeys(_THOUGHT_FIELDS, message.thought)
+        turn |= dict.fromkeys(THOUGHT_FIELDS, message.thought)
     return turn
 
 

@@ -8,12 +8,12 @@ model is forced on past its end token: the "answer" is the output up to there, a
 
 from collections.abc import Iterator, Sequence
 
-from ovbench.analysis.findings import SETTING_CHANGED
 from ovbench.analysis.row_names import rows_in_words
 from ovbench.analysis.rows import SpeedRow, group_rows
 from ovbench.analysis.same_work import drafts_forced_text
 from ovbench.models.recipe import as_options
 from ovbench.pipelines.text.broken import broken_output
+from ovbench.pipelines.text.cache_findings import cache_hits, uncached_context
 from ovbench.pipelines.text.prompting import SHORTEST_REQUEST, common_prefix_length
 from ovbench.pipelines.text.structured import invalid_json
 from ovbench.pipelines.text.thinking_findings import thinking_not_off, unfinished_thinking
@@ -27,8 +27,6 @@ _MOST_TAILS_IN_EVIDENCE = 50
 _RECOGNISABLE_CHARACTERS = 40
 """A prompt of --input-tokens is cut from a text. If this much of that text is left, it is not too short."""
 _CHARACTERS_BEFORE_A_DIFFERENCE = 15
-# A server that caches only whole blocks reads up to this much of a context again.
-_BLOCK_TOKENS = 32
 
 FORCED_LENGTH = Code(
     "forced-length",
@@ -55,14 +53,6 @@ BROKEN_OUTPUT = Code(
     "not text.",
     cure="Run `ovbench doctor MODEL` to find the cause.",
     spoils_output=True,
-)
-PREFIX_CACHE_HIT = Code(
-    "prefix-cache-hit",
-    severity="warning",
-    symptom="figures",
-    cause="The prompt came from the cache, so TTFT does not include reading it. The severity is info "
-    "instead of warning where `--prefix-cache` asked for that.",
-    cure="Compare this TTFT only with other warm ones.",
 )
 SHORT_OUTPUT = Code(
     "short-output",
@@ -146,8 +136,8 @@ def text_findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     yield from _nondeterministic(judged)
     yield from _speculation_changed_output(judged)
     yield from unused_mtp_head(judged)
-    yield from _cache_hits(sampled)
-    yield from _uncached_context(sampled)
+    yield from cache_hits(sampled)
+    yield from uncached_context(sampled)
     yield from unfinished_thinking(judged)
     yield from thinking_not_off(judged)
     yield from invalid_json(judged)
@@ -415,48 +405,6 @@ def _nondeterministic(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
 def _distinct_outputs(row: SpeedRow) -> int:
     outputs = [sample.generation.outputs[0] for sample in row.samples]
     return len({(output.token_ids, output.text) for output in outputs})
-
-
-def _cache_hits(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    """Report first turns whose prompt was cached. That is only info if --prefix-cache asked for it.
-
-    A server's rows are left out unless that option was given.
-    """
-    warm = []
-    for row in rows:
-        is_first_turn = row["turn"] == 1 and not row.workload.interactive
-        if _prompt_was_cached(row) and is_first_turn and (row.case.prefix_cache or row.runs_in_worker):
-            warm.append(row)
-    if not warm:
-        return
-    was_asked_for = all(row.case.prefix_cache for row in warm)
-    code = PREFIX_CACHE_HIT.with_severity("info") if was_asked_for else PREFIX_CACHE_HIT
-    yield code.about(
-        warm,
-        f"The prompt of {rows_in_words(warm)} came from the prefix cache, "
-        "so TTFT does not include reading it.",
-        f"{PREFIX_CACHE_HIT.remedy} Without --prefix-cache it is the cold figure.",
-    )
-
-
-def _prompt_was_cached(row: SpeedRow) -> bool:
-    """Tell whether a trial found more in the cache than a context of --depth that was put there for it."""
-    generations = [sample.generation for sample in row.samples]
-    return any(generation.cache == "warm" and generation.cached_depth is None for generation in generations)
-
-
-def _uncached_context(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    """Report rows whose context of --depth was to be cached, but was read with the prompt."""
-    at_depth = [row for row in rows if row["cached_depth"] is not None]
-    uncached = [row for row in at_depth if row["depth"] - row["cached_depth"] > _BLOCK_TOKENS]
-    if uncached:
-        named = rows_in_words(uncached, lambda row: f"{row['cached_depth']:,} of {row['depth']:,} tokens")
-        yield SETTING_CHANGED.about(
-            uncached,
-            f"The cache did not keep the whole context of {named}, so TTFT includes reading the rest.",
-            "Turn the server's prefix cache on, and send it no other requests meanwhile.",
-            key="depth",
-        )
 
 
 def _speculation_changed_output(rows: Sequence[SpeedRow]) -> Iterator[Finding]:

@@ -37,7 +37,7 @@ from ovbench.pipelines.text.protocols import LogitSource, Scorer, Submitter
 from ovbench.pipelines.text.reuse import NoReuse, PrefixReuse, Reuse, StateReuse
 from ovbench.pipelines.text.scoring import EchoScorer, open_logit_source
 from ovbench.pipelines.text.sizing import attention_candidates, paged_cache, pipeline_properties
-from ovbench.pipelines.text.thought import divide_tokens
+from ovbench.pipelines.text.thought import divide_output
 from ovbench.pipelines.text.tokenizer_files import describe_files, open_prompter
 from ovbench.schema.backend import Demand, TextSink, TurnInput
 from ovbench.schema.case import Case, Message, Workload
@@ -279,18 +279,10 @@ class GenAIBackend:
         elif cancelled:
             reason = "cancelled"
         end_token = self.prompter.decode(ids[end - 1 : end], special_tokens=True) if end else None
-        answer = text
         tail = None
         if end is not None and end < len(ids):
-            answer = self.prompter.decode(ids[:end])
             tail = self.prompter.decode(ids[end:], special_tokens=True)
-        written_ids = [token for token in ids[:end] if token not in stop_ids]
-        division = divide_tokens(written_ids, prepared.token_ids, self.prompter.decode)
-        thinking_tokens = division.answer_start
-        if thinking_tokens is None:
-            thinking_tokens = end or len(ids)
-        if thinking_tokens:
-            answer = division.answer
+        parts = divide_output(ids[:end], stop_ids, prepared.token_ids, self.prompter.decode)
         return Output(
             token_ids=tuple(ids),
             token_count=len(ids),
@@ -298,10 +290,10 @@ class GenAIBackend:
             end_token_at=end,
             end_token=end_token,
             text=text,
-            answer=answer,
+            answer=parts.answer,
             tail=tail,
-            thought=division.thought,
-            thinking_tokens=thinking_tokens,
+            thought=parts.thought,
+            thinking_tokens=parts.thinking_tokens,
         )
 
 

@@ -96,14 +96,17 @@ class Thinker:
             return bool(opened_marks(workload.prompt.turns[0]))
         if not self._model.runs_in_worker:
             return _has_thought(self._probed(workload))
-        # A schema's grammar holds from the first token, so no thought can come before the answer.
-        if workload.prompt.json_schema or not names_marks(
-            workload.formatting.chat_template or self._own_template
-        ):
+        if workload.prompt.json_schema:
+            # Its grammar holds from the first token, so no thought can come before the answer.
+            return False
+        template = workload.formatting.chat_template or self._own_template
+        if not names_marks(template):
             return False
         prompt = self._prompt_text(workload)
-        if self._has_switch(workload):
-            return prompt != self._prompt_text(with_thinking(workload, thinking=False))
+        prompt_when_on = self._prompt_text(with_thinking(workload, thinking=True))
+        prompt_when_off = self._prompt_text(with_thinking(workload, thinking=False))
+        if prompt_when_on != prompt_when_off:
+            return prompt != prompt_when_off
         return not ends_with_closed_thought(prompt)
 
     @functools.cached_property

@@ -6,9 +6,9 @@ are preferred here.
 
 from collections.abc import Iterator, Sequence
 
-from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.row_names import case_namer, prompt_in_words
 from ovbench.analysis.rows import SpeedRow, answering_rows, any_has, group_rows
+from ovbench.pipelines.text.analysis import range_in_words
 from ovbench.report.statements import Rank, Statement
 from ovbench.report.subject import MOST_NAMED, Subject
 
@@ -59,7 +59,7 @@ def _wait_in_words(rows: Sequence[SpeedRow]) -> str:
     if not answered:
         has_only_thought = any(row.shown.outputs[0].is_only_thought for row in rows)
         return "came to no answer" if has_only_thought else "has no timing of its answer"
-    words = f"starts its answer after {_range_in_words(answered, 'first_answer_ms')}"
+    words = f"starts its answer after {range_in_words('first_answer_ms', answered)}"
     if any_has(answered, "thinking_tokens"):
         words += f" and {_thought_in_words(answered)} of thought"
     if len(answered) < len(rows):
@@ -68,12 +68,5 @@ def _wait_in_words(rows: Sequence[SpeedRow]) -> str:
 
 
 def _thought_in_words(rows: Sequence[SpeedRow]) -> str:
-    words = _range_in_words(rows, "thinking_tokens")
+    words = range_in_words("thinking_tokens", rows)
     return "1 token" if words == "1 tokens" else words
-
-
-def _range_in_words(rows: Sequence[SpeedRow], key: str) -> str:
-    words = metric_of(key).show_range([row[key] or 0 for row in rows])
-    if any(key in row["estimates"] for row in rows):
-        return f"an estimated {words}"
-    return words

@@ -7,7 +7,7 @@ thought in a field of its own.
 
 import bisect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 
@@ -47,7 +47,7 @@ _END_OF_HEADER = "<|message|>"
 # After one of these, a closing mark is only being talked about.
 _BEFORE_A_QUOTED_MARK = (" ", "`", '"', "'")
 PROMPT_END_TOKENS = 16
-"""So many tokens at the end of a prompt are enough to show an opening mark."""
+"""How many of a prompt's last tokens are decoded, to see whether it ends with an opening mark."""
 
 
 class Division(NamedTuple):
@@ -57,6 +57,14 @@ class Division(NamedTuple):
     answer: str
     answer_start: int | None
     """The number of characters, tokens or chunks before the answer. None if a thought is all that came."""
+
+
+class OutputParts(NamedTuple):
+    """The fields of an Output that tell its thought from its answer."""
+
+    thought: str
+    answer: str
+    thinking_tokens: int
 
 
 class Delta(NamedTuple):
@@ -127,6 +135,21 @@ def divide_tokens(ids: Sequence[int], prompt_ids: Sequence[int], decode: Callabl
     end_of_mark = text[length_through(first_token - 1) : first_character]
     answer = decode(ids[first_token:]).lstrip().removeprefix(end_of_mark.strip())
     return Division(thought, answer.lstrip(), first_token)
+
+
+def divide_output(
+    ids: Sequence[int], stop_ids: Collection[int], prompt_ids: Sequence[int], decode: Callable[..., str]
+) -> OutputParts:
+    """Divide a local model's output. `ids` are its tokens through the first end token, if one came."""
+    has_end_token = bool(ids) and ids[-1] in stop_ids
+    written_ids = ids[:-1] if has_end_token else ids
+    thought, answer, answer_start = divide_tokens(written_ids, prompt_ids, decode)
+    if answer_start is None:
+        return OutputParts(thought, answer, thinking_tokens=len(ids))
+    if answer_start == 0 and has_end_token:
+        # An end token of --stop-token may be ordinary text.
+        answer = decode(ids)
+    return OutputParts(thought, answer, thinking_tokens=answer_start)
 
 
 def divide_stream(deltas: Sequence[Delta], prompt: str | None) -> Division:
