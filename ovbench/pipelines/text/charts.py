@@ -18,6 +18,7 @@ from ovbench.analysis.rows import (
     varies,
     workloads_vary,
 )
+from ovbench.analysis.same_work import in_fair_modes
 from ovbench.pipelines.text.token_charts import repetition_chart, token_latency_chart
 from ovbench.report.charts.against import trend_chart
 from ovbench.report.charts.bars import MOST_BARS, Bar, Panel, bar_chart, case_colour, swatch, whisker_legend
@@ -50,7 +51,7 @@ def text_charts(subject: Subject) -> Iterator[tuple[str, Chart | None]]:
     """Yield each chart with its file name. The chart is None where the result has nothing for it."""
     analysed = subject.analysed
     rows = [row for row in analysed.rows if row.readings]
-    one_mode_rows = one_row_per_workload(rows)
+    one_mode_rows = one_row_per_workload(_without_drafted_tails(rows))
     # Names in a chart leave out what its caption says, so the caption is of that chart's own rows.
     one_mode_caption = caption(analysed, one_mode_rows)
     trends = _trends(one_mode_rows)
@@ -75,6 +76,13 @@ def text_charts(subject: Subject) -> Iterator[tuple[str, Chart | None]]:
     if _is_token_latency_asked_about(subject):
         yield "token_latency", token_latency_chart(rows, token_caption)
     yield "repetition", repetition_chart(rows, token_caption)
+
+
+def _without_drafted_tails(rows: Sequence[SpeedRow]) -> list[SpeedRow]:
+    """Drop the fixed rows of each workload that the ranking takes from eos mode, for speculative decoding."""
+    fair_groups = in_fair_modes(group_rows(rows, "workload", "mode"))
+    fair_rows = set(chain.from_iterable(fair_groups))
+    return [row for row in rows if row["mode"] != "fixed" or row in fair_rows]
 
 
 def _trends(rows: Sequence[SpeedRow]) -> list[_Trend]:

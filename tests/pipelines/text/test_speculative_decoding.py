@@ -1,9 +1,13 @@
+import itertools
+
 import pytest
 
 from ovbench.analysis.analyse import analyse
 from ovbench.analysis.names import case_names
+from ovbench.pipelines.text import charts
 from ovbench.pipelines.text.metrics import generation_figures
 from ovbench.report.contents import Report
+from ovbench.report.subject import Subject
 from ovbench.schema.case import Speculation
 from ovbench.schema.trial import speculation_counts
 from tests.builders import case, generation, output, stored, timed, workload
@@ -86,6 +90,19 @@ def test_the_speed_up_is_not_taken_from_the_text_after_the_end_token():
     result = forced_and_natural(("fixed", "eos"))
     assert Report(result).summary_records[1]["decode_tok_s_speedup"] == pytest.approx(1)
     assert not any(row["warnings"] for row in result.rows)
+
+
+def test_nor_is_a_curve(monkeypatch):
+    drawn = {}
+    monkeypatch.setattr(charts, "trend_chart", lambda rows, x, y, caption: drawn.setdefault((x, y), rows))
+    lookup = case(speculation=Speculation(tokens=5, lookup_ngram=3))
+    entries = []
+    for one, depth in itertools.product((case(), lookup), (0, 512)):
+        entries += timed(one, workload(mode="fixed", depth=depth), 500, noise=0, end=4)
+        entries += timed(one, workload(mode="eos", depth=depth), 100, noise=0, ids=(20, 21, 22, 23), end=4)
+    charts_by_name = charts.text_charts(Subject(analyse(stored(entries))))
+    next(chart for name, chart in charts_by_name if name == "speed_by_depth")
+    assert [row["decode_tok_s"] for row in drawn["depth", "decode_tok_s"]] == pytest.approx([100] * 4)
 
 
 def test_in_fixed_mode_alone_such_a_speed_is_warned_of():
