@@ -40,7 +40,7 @@ COMMANDS = {
 """The place of each command of the core."""
 HELP_GROUPS = {
     "Main commands": ("run", "compare", "doctor", "report"),
-    "Further questions": ("sweep", "quality", "tune", "load", "history", "chat"),
+    "Further questions": ("sweep", "quality", "tune", "profile", "load", "history", "chat"),
     "Models, machines and results": ("export", "cache", "devices", "fleet", "list"),
     "Other commands": ("llm-bench", "completion"),
 }
@@ -58,6 +58,7 @@ GENAI_RUNTIME = "ovbench.pipelines.text.backend"
 FEATURES = {
     "compare": Feature("compare", offers={"compare": "api:compare"}),
     "history": Feature("history"),
+    "profile": Feature("profile", part="report", when="operators"),
     "sustained": Feature(part="report", when="duration", offers={"sustaining": "run:Sustained"}),
     "cold_start": Feature(part="report", when="workloads"),
     "tune": Feature("tune", part="report", when="tuning"),

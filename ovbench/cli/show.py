@@ -113,7 +113,7 @@ def _show_in_full(report: Report, *, verbose: bool) -> None:
         sections = [section for section in sections if not section.is_detail]
         findings = _first_of_each_code(findings)
     _show_sections(sections)
-    if verbose or len(report.summaries) < 2:
+    if verbose or (len(report.summaries) < 2 and not report.sole_part):
         _show_answers(analysed.rows)
     shown_findings = findings[:_MOST_FINDINGS]
     show_findings(shown_findings)
@@ -273,6 +273,12 @@ def _show_remedy(lines: Sequence[str], *, stderr: bool = False) -> None:
             print_text(f"    {line}", stderr=stderr)
         else:
             show_paragraph(line, indent=2, stderr=stderr)
+
+
+def show_advice(lead: str, command: str) -> None:
+    """Print a command that can be pasted, after a few words on what it is for."""
+    show_paragraph(lead)
+    _show_remedy([command])
 
 
 def _show_answers(rows: Sequence[SpeedRow]) -> None:

@@ -34,6 +34,8 @@ class Report(Subject):
         super().__init__(analysed, baseline, columns, max_quality_loss)
         self.parts = report_parts(analysed)
         """The part of the pipeline, and then those of the features."""
+        self.sole_part = next((part for part in self.parts if part.stands_alone(self)), None)
+        """The part whose sections and charts are the only ones, if there is such a part."""
         self.overview = overview_of(self, self.parts)
         self.statements = conclude(self, self.parts)
         self.conclusion = [statement.text for statement in self.statements]
@@ -49,6 +51,8 @@ class Report(Subject):
     @cached_property
     def sections(self) -> list[Section]:
         """All sections: the overview, the others that stand before the findings (`leads`), then the rest."""
+        if self.sole_part:
+            return list(self.sole_part.sections(self))
         sections = []
         if self.overview:
             sections.append(Section(OVERVIEW, [self.overview.table], self.overview.legend, leads=True))

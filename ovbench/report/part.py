@@ -97,6 +97,8 @@ class Part(AnalysisPart):
     """Gives what the models wrote, for the page."""
     json: Callable[[Subject], Mapping[str, Any]] = no_values
     """Gives more keys for the object of --json."""
+    stands_alone: Callable[[Subject], bool] = lambda _: False
+    """Tells whether its sections and charts are the whole report. The rows of speed then only serve it."""
 
 
 def report_parts(analysed: Analysed) -> list[Part]:

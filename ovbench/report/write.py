@@ -110,6 +110,9 @@ def charts_for(report: Report) -> Iterator[tuple[str, Chart | None]]:
     A part whose statement answers the user's question has its charts first. Otherwise those of features
     come after the chart of cases, and before the pipeline's.
     """
+    if report.sole_part:
+        yield from report.sole_part.charts(report)
+        return
     parts = list(reversed(report.parts))
     answering_parts = [part for part in parts if _gives_an_answer(part, report)]
     for part in answering_parts:

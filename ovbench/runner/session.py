@@ -16,6 +16,7 @@ from ovbench.schema.backend import Demand, TurnInput
 from ovbench.schema.case import Case, Message, Workload
 from ovbench.schema.description import Description
 from ovbench.schema.errors import OvbenchError
+from ovbench.schema.operators import OperatorTimes
 from ovbench.schema.plan import DEFAULT_TIMEOUT_S
 from ovbench.schema.quality import Score
 from ovbench.schema.record import Stored
@@ -28,7 +29,7 @@ from ovbench.worker.supervisor import Worker, WorkerLostError
 _LOAD_ATTEMPTS = 2
 # The default limit for thought is 32 times the usual one, which a CPU does not write in the usual time.
 _THINKING_TIMEOUT_S = 3600.0
-FailedStage = Literal["load", "warm-up", "generate", "score"]
+FailedStage = Literal["load", "warm-up", "generate", "score", "profile"]
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Recorder:
     def last(self) -> Trial:
         return self._trials[-1]
 
-    def add(self, outcome: Watched | Failure | Score, **fields: object) -> Trial:
+    def add(self, outcome: Watched | Failure | Score | OperatorTimes, **fields: object) -> Trial:
         """Make a trial of this host from an outcome and the other fields of `Trial`, and store it."""
         if isinstance(outcome, Watched):
             # A `Watched` has the payload, and beside it the memory, contention and energy.
@@ -281,7 +282,7 @@ class CaseSession:
             timeout_s = _THINKING_TIMEOUT_S
         return self.loaded.within(timeout_s, on_text).call(calls.generate, workload, turn, stream)
 
-    def record(self, outcome: Watched | Failure, **fields: object) -> Trial:
+    def record(self, outcome: Watched | Failure | OperatorTimes, **fields: object) -> Trial:
         """Store an outcome as a trial of the latest process, even if that is gone.
 
         `fields` are those of `Trial` that the session does not know, such as the workload's id and the

@@ -182,11 +182,11 @@ class RunRecord(Frozen):
         # `chat` and `load` store no plan.
         if self.plan is None:
             return False
-        # `compare` has no --resume, since late trials would be unpaired.
+        # `compare` and `profile` have no --resume, since late trials would be unpaired.
         # The stored command begins with the program's name.
         words = self.command or ()
-        is_compare = len(words) > 1 and words[1] == "compare"
-        return not is_compare
+        is_paired = len(words) > 1 and words[1] in ("compare", "profile")
+        return not is_paired
 
 
 @dataclass(frozen=True)
@@ -210,6 +210,7 @@ class Stored:
             "fleet": record.fleet is not None,
             "duration": bool(record.plan and record.plan.duration),
             "servers": any(case.model.format == "server" for case in record.cases.values()),
+            "operators": any(trial.payload.kind == "operators" for trial in self.trials),
             "imported": any(trial.payload.kind == "imported" for trial in self.trials),
         }
         return {word for word, is_held in has_content.items() if is_held}

@@ -14,17 +14,18 @@ from ovbench.schema.base import Frozen
 from ovbench.schema.case import Scalar
 from ovbench.schema.description import Description, FirstTokenTime, Forcing
 from ovbench.schema.load import LoadTest
+from ovbench.schema.operators import OperatorTimes
 from ovbench.schema.quality import Score
 
 UNKNOWN = "unknown"
 """The stand-in for a name or a time that is required, where another tool's file has none."""
 Tool = Literal["llm_bench", "llama-bench"]
-Phase = Literal["warm-up", "as-written", "measured", "short"]
+Phase = Literal["warm-up", "as-written", "measured", "short", "profiled"]
 """Why a trial was run.
 
 A "short" trial generates only the start of a measured one, and may take its place in the schedule. Where the
 measured prompts are varied to defeat a server's cache, an "as-written" trial sends the unchanged prompt. Its
-answer is shown, and its timing is not used.
+answer is shown, and its timing is not used. A "profiled" trial times the operators of a measured one.
 """
 TIMED_PHASES = ("measured", "short")
 FinishReason = Literal["stop", "length", "cancelled", "repetition"]
@@ -205,7 +206,7 @@ class Failure(Frozen):
     kind: Literal["failure"] = "failure"
     cause: Literal["error", "crash", "timeout"]
     """A "crash" means that our worker process died, also where it was only the client of a server."""
-    stage: Literal["load", "warm-up", "generate", "score"]
+    stage: Literal["load", "warm-up", "generate", "score", "profile"]
     message: str
 
 
@@ -275,7 +276,7 @@ class Trial(Frozen):
     copy_of: str | None = None
     """If set, this trial did not run. It copies a trial of the workload with this id: the same work."""
     payload: Annotated[
-        Generation | Retrieval | Transcription | Failure | Score | LoadTest | Imported,
+        Generation | Retrieval | Transcription | Failure | Score | LoadTest | Imported | OperatorTimes,
         Field(discriminator="kind"),
     ]
 
@@ -298,7 +299,8 @@ def seconds_between(first: Trial, later: Trial) -> float:
 def unresolved_failures(trials: Iterable[Trial]) -> list[Trial]:
     """Return the failed trials that --resume has not run again."""
     # A brief warm-up is left out, since it shares the key of the trial after it. A full one is repeat 0.
-    scheduled = [trial for trial in trials if trial.phase in TIMED_PHASES or trial.repeat == 0]
+    phases = (*TIMED_PHASES, "profiled")
+    scheduled = [trial for trial in trials if trial.phase in phases or trial.repeat == 0]
     latest = {trial.schedule_key: trial for trial in scheduled}
     return [trial for trial in latest.values() if isinstance(trial.payload, Failure)]
 

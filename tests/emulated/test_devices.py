@@ -1,6 +1,7 @@
 """Every command that takes a device, on the emulated GPU and NPU."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -157,3 +158,20 @@ def test_an_npu_embeds_as_the_cpu_does(npu):
     assert [(row["batch"], row["input_tokens"]) for row in ran["rows"]] == [(1, 5), (1, 100)]
     assert all(row["execution_device"] == "NPU" and row["cosine_min"] > 0.999 for row in ran["rows"])
     assert any("one text at a time" in finding["message"] for finding in ran["findings"])
+
+
+def weights_of(profile):
+    return sum(math.prod(one["shape"]) for one in profile["single_operators"] if one["shape"])
+
+
+def test_profile_on_the_gpu(check_ir, gpu):
+    printed = ovbench_json("profile", check_ir, "--input-tokens", 40, "--rounds", 1, *options_for(gpu))
+    *_, real, profiled = trials_of(printed)
+    assert profiled.payload.token_ids == real.payload.outputs[0].token_ids
+    products = [one for one in printed["single_operators"] if one["type"] == "FullyConnected"]
+    assert {one["group"] for one in products} == {"projections", "mlp", "output head"}
+    assert all(one["shape"] and one["weight_type"] and "gpu" in one["kernel"] for one in products)
+    # The GPU joins the products of query, key and value, and none of their weights may get lost in that.
+    on_cpu = ovbench_json("profile", check_ir, "--input-tokens", 40, "--rounds", 1)
+    assert weights_of(printed) == weights_of(on_cpu)
+    assert all(one["ms"] > 0 for one in printed["operators"] if one["group"] in ("attention", "mlp"))

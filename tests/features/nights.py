@@ -62,6 +62,7 @@ def noisy_history(seed, workloads=3, nights=20, step_at=None, shared=False, runs
             facts={},
             noise=[],
             faults=[],
+            setups={},
         )
         history.measurements.append(night)
         history.results[night.folder] = night.time

@@ -15,9 +15,10 @@ from ovbench.analysis.noise import set_aside_in_words
 from ovbench.analysis.row_names import in_mode
 from ovbench.analysis.rows import SpeedRow, varies
 from ovbench.cli.console import print_text
-from ovbench.cli.show import show_findings, show_gate, show_paragraph, show_table
+from ovbench.cli.show import show_advice, show_findings, show_gate, show_paragraph, show_table
 from ovbench.features.compare.analysis import Compared
 from ovbench.features.compare.pairs import ComparedPair
+from ovbench.features.profile.command import Advice, advice_on, setup_of
 from ovbench.report.markdown import escape, markdown_findings, markdown_table
 from ovbench.report.tables import Table, short_heading
 from ovbench.schema.text import counted, listed
@@ -36,6 +37,8 @@ def show_comparison(compared: Compared, folder: Path | None) -> None:
         if table := _prompt_table(pair):
             show_table(table, stack_headings=False)
         show_paragraph("\n" + "\n".join(notes(pair)))
+        if advice := _advice_on_a_slowdown(pair):
+            show_advice(*advice)
     show_paragraph(_method_paragraph(compared), style="dim")
     show_findings(compared.findings)
     if compared.gate:
@@ -115,12 +118,26 @@ def _first_b_row(comparison: Comparison) -> SpeedRow:
     return b_row
 
 
+def _advice_on_a_slowdown(pair: ComparedPair) -> Advice | None:
+    """Return the `profile` command for the prompt on which B lost most, if B is slower."""
+    slower = [comparison for comparison in pair.comparisons if comparison.verdict == "slower"]
+    if not slower:
+        return None
+    slower_keys = {comparison.metric.key for comparison in slower}
+    of_prompts = [comparison for comparison in pair.by_prompt if comparison.metric.key in slower_keys]
+    worst = min(of_prompts, key=lambda comparison: comparison.speed_up)
+    a, b = worst.pairs[0]
+    return advice_on(setup_of(a), setup_of(b))
+
+
 def _pair_json(pair: ComparedPair) -> dict[str, Any]:
+    advice = _advice_on_a_slowdown(pair)
     return {
         "a": pair.match.a.name,
         "b": pair.match.b.name,
         "differences": pair.differences,
         "output_changed": pair.output_changed,
+        "profile_command": advice.command if advice else None,
     }
 
 

@@ -13,15 +13,17 @@ from typing import Any, NamedTuple
 from ovbench.analysis.differences import differences_in_words
 from ovbench.analysis.gate import Decision
 from ovbench.cli.console import print_text
-from ovbench.cli.show import show_gate, show_paragraph, show_table
+from ovbench.cli.show import show_advice, show_gate, show_paragraph, show_table
 from ovbench.features.history.analysis import Change, Trends
 from ovbench.features.history.missing import unresolved_faults
 from ovbench.features.history.results import History, Measurement
 from ovbench.features.history.series import FEWEST_RESULTS, Series, Track
+from ovbench.features.profile.command import Advice, advice_on
 from ovbench.report.tables import Table
 from ovbench.schema.text import counted, listed, shell_line
 
 _MOST_EVENTS_SHOWN = 10
+_MOST_COMMANDS_SHOWN = 3
 
 
 class StepEvent(NamedTuple):
@@ -54,7 +56,26 @@ def show_history(
         only_lacks_certainty = decision.judged and not decision.decided
         if not decision.passed and not only_lacks_certainty:
             print_text(_advice_after_failure(history, tracks, trends, decision))
+    for advice in _advice_on_slowdowns(trends, decision)[-_MOST_COMMANDS_SHOWN:]:
+        show_advice(f"\n{advice.lead}", advice.command)
     print_text(f"\nPage: {page}")
+
+
+def _advice_on_slowdowns(trends: Trends, decision: Decision | None) -> list[Advice]:
+    """Return a `profile` command for each result in which a case became slower, the oldest first."""
+    starts = [(change.series, change.index) for change in trends.changes if change.comparison.loss > 0]
+    # The gate also fails for the newest result alone, which is no step yet.
+    for failure in decision.failures if decision else ():
+        for series in trends.series:
+            if not failure["lasting"] and series.json_identity.items() <= failure.items():
+                starts.append((series, len(series.measurements) - 1))
+
+    advice_by_start: dict[Measurement, Advice] = {}
+    for series, index in starts:
+        before, after = series.measurements[index - 1 : index + 1]
+        if advice := advice_on(before.setups.get(series.figure), after.setups.get(series.figure)):
+            advice_by_start.setdefault(after, advice)
+    return list(dict.fromkeys(advice_by_start.values()))
 
 
 def summary(history: History, trends: Trends) -> str:
@@ -165,6 +186,7 @@ def as_json(history: History, trends: Trends, decision: Decision | None) -> dict
         "passed_over": passed_over,
         "noisy": [{"folder": str(folder), "warnings": codes} for folder, codes in codes_by_folder.items()],
         "changes": [_change_json(change) for change in trends.changes],
+        "profile_commands": [advice.command for advice in _advice_on_slowdowns(trends, decision)],
         "gate": decision.model_dump(mode="json") if decision else None,
     }
 

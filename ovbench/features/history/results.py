@@ -21,6 +21,7 @@ from ovbench.analysis.metrics import Metric
 from ovbench.analysis.noise import NOISY_MACHINE, UNSTABLE_TIMING
 from ovbench.analysis.rows import Row, SpeedRow
 from ovbench.analysis.same_work import rows_by_work
+from ovbench.features.profile.command import Setup, setup_of
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import InputError
@@ -73,6 +74,8 @@ class Measurement:
     """The codes of its warnings about a noisy machine or unsteady timings."""
     faults: list[Finding]
     """The findings that fail the gate of --fail-slower, such as a failed case."""
+    setups: dict[Figure, Setup | None]
+    """What `profile` needs to run each speed's work again, where it can."""
 
 
 class Unreadable(NamedTuple):
@@ -181,6 +184,7 @@ class History:
                 facts=_facts(rows),
                 noise=_noise_codes(rows),
                 faults=_faults_about(rows, faults),
+                setups={figure: setup_of(row) for figure, row in speed_rows.items()},
             )
             self.measurements.append(measurement)
 

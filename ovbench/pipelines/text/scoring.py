@@ -36,7 +36,7 @@ def open_logit_source(case: Case, path: Path, tokenizer: Any) -> LogitSource:
     if path.is_dir():
         return StatefulScorer(graph_in(path), case.device, properties)
     with scratch_folder() as folder:
-        xml = _convert_gguf(path, folder, tokenizer)
+        xml = convert_gguf(path, folder, tokenizer)
         return StatefulScorer(xml, case.device, properties)
 
 
@@ -108,7 +108,7 @@ def _scoring_properties(case: Case) -> dict[str, Scalar]:
     return properties
 
 
-def _convert_gguf(gguf: Path, folder: Path, tokenizer: Any) -> Path:
+def convert_gguf(gguf: Path, folder: Path, tokenizer: Any) -> Path:
     """Save the graph that GenAI builds from a GGUF file in `folder`, and return the path of its XML file."""
     # GenAI saves the graph beside the GGUF file, so it is given a link to the file in `folder`.
     for name in part_names(gguf.name):
