@@ -108,7 +108,7 @@ def is_found(name: str, folders: dict[str, str]) -> bool:
     print(
         f"        {name}: {first['group']} {first['change_ms']:+.2f} ms, "
         f"{'clear' if first['clear'] else 'not clear'}; then {second['group']} {second['change_ms']:+.2f}; "
-        f"{printed['rows'][0]['processes']} rounds, {seconds:.0f} s {' '.join(warnings)}",
+        f"{seconds:.0f} s {' '.join(warnings)}",
         flush=True,
     )
     return bool(first["group"] == fault.group and first["change_ms"] > 0)

@@ -282,7 +282,7 @@ class CaseSession:
             timeout_s = _THINKING_TIMEOUT_S
         return self.loaded.within(timeout_s, on_text).call(calls.generate, workload, turn, stream)
 
-    def record(self, outcome: Watched | Failure | OperatorTimes, **fields: object) -> Trial:
+    def record(self, outcome: Watched | Failure, **fields: object) -> Trial:
         """Store an outcome as a trial of the latest process, even if that is gone.
 
         `fields` are those of `Trial` that the session does not know, such as the workload's id and the

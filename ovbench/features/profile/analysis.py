@@ -6,7 +6,7 @@ each, so in a process every operator counts with its median over the stretches. 
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -34,7 +34,7 @@ PROFILE_DIFFERS = Code(
     severity="warning",
     symptom="figures",
     cause="The steps that `profile` timed gave other tokens than the real pipeline's, or took over 20% more "
-    "or less time in every round.",
+    "or less time.",
     cure="The groups may not show where the pipeline's time goes. Try again on a quiet machine, or with the "
     "other `--attention`.",
     bends_timings=False,
@@ -78,57 +78,48 @@ class Profile:
         return figure
 
 
-@dataclass(frozen=True)
-class _Process:
-    """What one process measured of a row: first with the real pipeline, and then with counters."""
-
-    round: int
-    generation: Generation
-    times: OperatorTimes
-
-
 def profiles_of(rows: Iterable[SpeedRow]) -> list[Profile]:
     """Return the profile of each row that has one."""
     profiles = []
     for row in rows:
-        if processes := _processes(row):
-            profiles.append(_profile(row, processes))
+        times_by_round = {}
+        for trial in row.trials:
+            if isinstance(trial.payload, OperatorTimes):
+                times_by_round[trial.round] = trial.payload
+        if times_by_round and row.samples:
+            profiles.append(_profile(row, times_by_round))
     return profiles
 
 
-def _processes(row: SpeedRow) -> list[_Process]:
-    generations = {sample.trial.process_id: sample.generation for sample in row.samples}
-    processes = []
-    for trial in row.trials:
-        if isinstance(trial.payload, OperatorTimes) and trial.process_id in generations:
-            processes.append(_Process(trial.round, generations[trial.process_id], trial.payload))
-    return processes
-
-
-def _profile(row: SpeedRow, processes: Sequence[_Process]) -> Profile:
+def _profile(row: SpeedRow, times_by_round: Mapping[int, OperatorTimes]) -> Profile:
+    generations = [sample.generation for sample in row.samples]
+    expected_ids = generations[-1].outputs[0].token_ids or ()
     matches: list[bool] = []
-    for process in processes:
-        expected_ids = process.generation.outputs[0].token_ids or ()
-        for expected, profiled in zip(expected_ids, process.times.token_ids, strict=True):
-            matches.append(expected == profiled)
-    steps = {kind: _step(processes, kind) for kind in STEP_KINDS}
+    for times in times_by_round.values():
+        matches += [
+            expected == profiled for expected, profiled in zip(expected_ids, times.token_ids, strict=True)
+        ]
+    steps = {}
+    for kind in STEP_KINDS:
+        # Other work on the machine can only add to it.
+        around_ms = min(_around_inference_ms(generation, kind) for generation in generations)
+        steps[kind] = _step(times_by_round, kind, around_ms)
     return Profile(row, steps, tokens=len(matches), same_tokens=sum(matches))
 
 
-def _step(processes: Sequence[_Process], kind: StepKind) -> Step:
+def _step(times_by_round: Mapping[int, OperatorTimes], kind: StepKind, around_inference_ms: float) -> Step:
     by_round = {}
     ms_by_operator: dict[tuple[Operator, str], float] = defaultdict(float)
-    for process in processes:
-        times = process.times
+    for round_number, times in times_by_round.items():
         stretches = [stretch.operators_us for stretch in times.stretches if stretch.kind == kind]
         medians_ms = [statistics.median(of_operator) / 1000 for of_operator in zip(*stretches, strict=True)]
         shares = dict.fromkeys(SHARES, 0.0)
         for operator, kernel, ms in zip(times.operators, times.kernels[kind], medians_ms, strict=True):
             shares[operator.group] += ms
-            ms_by_operator[operator, kernel] += ms / len(processes)
-        shares[OUTSIDE] = _between_operators_ms(times, kind) + _around_inference_ms(process.generation, kind)
+            ms_by_operator[operator, kernel] += ms / len(times_by_round)
+        shares[OUTSIDE] = _between_operators_ms(times, kind) + around_inference_ms
         # The counters' rounding can put a group of very short operators below zero.
-        by_round[process.round] = {share: max(ms, 0.0) for share, ms in shares.items()}
+        by_round[round_number] = {share: max(ms, 0.0) for share, ms in shares.items()}
 
     operators = []
     for (operator, kernel), ms in ms_by_operator.items():
@@ -175,16 +166,15 @@ def _token_difference(profile: Profile) -> Iterator[str]:
 
 
 def _time_differences(profile: Profile) -> Iterator[str]:
-    """Name each step that was too long in every round, or too short. Noise would not be so constant."""
+    """Name each step of which every round is far from every trial of the pipeline. Noise is less constant."""
     for kind, step in profile.steps.items():
-        are_longer = []
-        are_shorter = []
+        trials_ms: list[float] = []
         for process in profile.row.by_process(_PIPELINE_KEYS[kind]):
-            if shares := step.by_round.get(process.round):
-                profiled_ms = sum(shares.values())
-                are_longer.append(_is_far_over(profiled_ms, process.figure))
-                are_shorter.append(_is_far_over(process.figure, profiled_ms))
-        if are_longer and (all(are_longer) or all(are_shorter)):
+            trials_ms += process.of_trials
+        if not trials_ms:
+            continue
+        rounds_ms = [sum(shares.values()) for shares in step.by_round.values()]
+        if _is_far_over(min(rounds_ms), max(trials_ms)) or _is_far_over(min(trials_ms), max(rounds_ms)):
             pipeline_ms = profile.pipeline_ms(kind)
             yield f"its {kind} step takes {step.total_ms:,.1f} ms and the pipeline's {pipeline_ms:,.1f} ms"
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ovbench.analysis.comparison import MARGIN, ran_side_by_side
-from ovbench.analysis.statistics import CONFIDENCE, confidence_to_stop, difference_half_width
+from ovbench.analysis.statistics import CONFIDENCE, difference_half_width
 from ovbench.features.profile.analysis import SHARES, STEP_KINDS, Profile, Share, Step
 from ovbench.schema.operators import StepKind
 
@@ -56,15 +56,15 @@ class Compared:
     a: Profile
     b: Profile
 
-    def changes(self, kind: StepKind, confidence: float = CONFIDENCE) -> list[Change]:
+    def changes(self, kind: StepKind) -> list[Change]:
         """Return the change of each share that either side has, the largest first."""
         changes = []
         for share in SHARES:
             if self.a.steps[kind].ms(share) or self.b.steps[kind].ms(share):
-                changes.append(self._change(kind, share, confidence))
+                changes.append(self._change(kind, share))
         return sorted(changes, key=lambda change: -abs(change.ms))
 
-    def _change(self, kind: StepKind, share: Share, confidence: float) -> Change:
+    def _change(self, kind: StepKind, share: Share) -> Change:
         a = self.a.steps[kind]
         b = self.b.steps[kind]
         # The statistics are made for numbers near 1, so the times go in as shares of the longer step.
@@ -72,7 +72,7 @@ class Compared:
         a_series = {number: shares[share] / unit_ms for number, shares in a.by_round.items()}
         b_series = {number: shares[share] / unit_ms for number, shares in b.by_round.items()}
         paired = ran_side_by_side(self.a.row, self.b.row)
-        half_width = difference_half_width([a_series], [b_series], confidence, paired=paired)
+        half_width = difference_half_width([a_series], [b_series], CONFIDENCE, paired=paired)
         half_width_ms = None if half_width is None else half_width * unit_ms
         return Change(kind, share, b.ms(share) - a.ms(share), half_width_ms, a.total_ms)
 
@@ -80,7 +80,7 @@ class Compared:
     def is_decided(self) -> bool:
         """Whether the largest change of each step is clear, or surely small."""
         for kind in STEP_KINDS:
-            largest = self.changes(kind, confidence_to_stop())[0]
+            largest = self.changes(kind)[0]
             if not (largest.is_clear or largest.is_surely_small):
                 return False
         return True

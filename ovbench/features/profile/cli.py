@@ -19,7 +19,7 @@ _PROFILING = (
     OPTIONS["python"],
     replace(
         OPTIONS["rounds"],
-        help="Fresh processes for each case (default: 3, and up to 8 until a difference is clear).",
+        help="Fresh processes for each case (default: 1, or for a comparison 3 to 8, until it is clear).",
     ),
     OPTIONS["timeout"],
 )

@@ -127,9 +127,9 @@ def _title(compared: Compared, name: Namer) -> str:
     if not changes:
         return f"No group differs clearly between {name(compared.a)} and {name(compared.b)}"
     largest = max(changes, key=lambda change: abs(change.ms) / change.step_ms)
-    verb = "adds" if largest.ms > 0 else "saves"
-    where = f"{largest.kind} time in {_in_words(largest.share)}"
-    return f"{name(compared.b)} {verb} most of its {where}: {show_ms(abs(largest.ms))} ms"
+    amount = f"{show_ms(abs(largest.ms))} ms {'more' if largest.ms > 0 else 'less'}"
+    step_name = _STEP_NAMES[largest.kind].lower()
+    return f"With {name(compared.b)}, {step_name} spends {amount} in {_in_words(largest.share)}"
 
 
 def _changed_weights(compared: Compared) -> Iterator[str]:

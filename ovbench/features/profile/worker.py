@@ -1,10 +1,8 @@
-"""What `profile` runs in a worker process, once the real pipeline has been timed there.
+"""What `profile` runs in a worker process.
 
-A "pass" is one prefill with the decode steps after it. A "stretch" is the part of a pass between two looks at
-the counters of the operators.
+A "pass" is one prefill with the decode steps after it.
 """
 
-import gc
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -12,6 +10,7 @@ from typing import TYPE_CHECKING, cast
 from ovbench.schema.backend import Shape
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Case
+from ovbench.schema.description import Description
 from ovbench.schema.operators import OperatorTimes
 from ovbench.worker.calls import WorkerState
 
@@ -39,15 +38,11 @@ class Pass(Frozen):
         return [self.prompt_ids, *((token,) for token in self.output_ids[:-1])]
 
 
-def replace_pipeline(state: WorkerState, case: Case, location: str) -> None:
-    """Free the pipeline, and compile its model in the same way, with counters."""
+def compile_with_counters(state: WorkerState, case: Case, location: str, pipeline: Description) -> None:
+    """Compile a case's model as the real pipeline did, which `pipeline` describes."""
     from ovbench.features.profile.counters import open_profiler
 
-    description = state.backend.describe()
-    # The two would otherwise need twice the memory that was checked for.
-    del state.backend
-    gc.collect()
-    state.kept[_PROFILER] = open_profiler(case, Path(location), description)
+    state.kept[_PROFILER] = open_profiler(case, Path(location), pipeline)
 
 
 def run_pass(state: WorkerState, steps: Pass, is_warm_up: bool) -> None:

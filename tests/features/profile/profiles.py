@@ -47,30 +47,27 @@ def times(decode_ms=DECODE_MS, *, types=None, kernel="jit", ids=IDS, hits=(), sc
     )
 
 
-def profiled(one, decode_ms=DECODE_MS, *, asked=None, rounds=3, noise=0.0, pipeline_factors=None, **fields):
-    """Entries for `stored`. The pipeline takes as long as the profile, times its factor in that round."""
+def profiled(one, decode_ms=DECODE_MS, *, asked=None, rounds=3, noise=0.0, pipeline_factors=(1, 1), **fields):
+    """Entries for `stored`. Each trial of the pipeline takes as long as the profile, times its factor."""
     asked = asked or workload("in50", input_tokens=INPUT_TOKENS)
-    chance = random.Random(one.id + asked.id)
     entries = []
-    for number, factor in enumerate(pipeline_factors or [1] * rounds, start=1):
+    for repeat, factor in enumerate(pipeline_factors, start=1):
         first_ms = factor * (PREFILL_FACTOR * sum(decode_ms.values()) + 1)
         later_ms = factor * (sum(decode_ms.values()) + 1)
-        real = generation(
-            first_ms + 0.5,
-            later_ms + 0.5,
-            IDS,
-            input_tokens=asked.input_tokens,
-            first_inference_ms=first_ms,
-            later_inference_ms=later_ms,
-        )
-        place = {"round": number, "process_id": f"{one.id}-{number}"}
+        inference = {"first_inference_ms": first_ms, "later_inference_ms": later_ms}
+        real = generation(first_ms + 0.5, later_ms + 0.5, IDS, input_tokens=asked.input_tokens, **inference)
+        entries.append((one, asked, real, {"repeat": repeat}))
+
+    chance = random.Random(one.id + asked.id)
+    for number in range(1, rounds + 1):
         operators = times(decode_ms, scatter=lambda: chance.gauss(1, noise), **fields)
-        entries += [(one, asked, real, place), (one, asked, operators, place | {"phase": "profiled"})]
+        place = {"round": number, "process_id": f"{one.id}-{number}", "phase": "profiled"}
+        entries.append((one, asked, operators, place))
     return entries
 
 
-def stored_profile(entries, **record):
-    return stored(entries, schedule=Schedule(rounds=3, repeats=1, sets_aside=True), **record)
+def stored_profile(entries):
+    return stored(entries, schedule=Schedule(rounds=1, repeats=2, sets_aside=True))
 
 
 def report_of(entries):

@@ -122,9 +122,9 @@ def test_two_lengths_are_compared_unless_there_are_two_cases_for_each():
     [
         ({"ids": (1, 2, 3, *IDS[3:])}, "9 of its 75 tokens are others"),
         ({"ids": (1, *IDS[1:])}, None),
-        ({"pipeline_factors": [2, 2, 2]}, "its decode step takes 10.0 ms and the pipeline's 19.5 ms"),
-        ({"pipeline_factors": [0.5, 0.5, 0.5]}, "its prefill step takes 86.5 ms and the pipeline's 43.5 ms"),
-        ({"pipeline_factors": [2, 1, 2]}, None),
+        ({"pipeline_factors": [2, 2]}, "its decode step takes 10.0 ms and the pipeline's 19.5 ms"),
+        ({"pipeline_factors": [0.5, 0.5]}, "its prefill step takes 86.5 ms and the pipeline's 43.5 ms"),
+        ({"pipeline_factors": [2, 1]}, None),
     ],
 )
 def test_it_says_when_it_is_not_profiling_the_same_thing(fields, said):

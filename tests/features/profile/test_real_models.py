@@ -1,11 +1,14 @@
 """Profiles of real graphs. The names of transformers' modules are the oracle for the groups."""
 
+import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from ovbench.cli.main import main
+from ovbench.features.profile import rounds
 from ovbench.store.reader import read_store
 from tests.commands import ovbench_json
 from tests.families import tiny_family
@@ -23,13 +26,8 @@ GROUP_OF_MODULE = {
 def profiled(*words, tmp_path):
     printed = ovbench_json("profile", *words, *ONCE, "--out", tmp_path / "out")
     trials = read_store(Path(printed["results"])).trials
-    for trial in trials:
-        if trial.phase == "profiled":
-            (real,) = [
-                other for other in trials if (other.phase, other.process_id) == ("measured", trial.process_id)
-            ]
-            assert trial.payload.token_ids == real.payload.outputs[0].token_ids
-    assert sum(trial.phase == "profiled" for trial in trials) == len(printed["rows"])
+    real = {one.case_id: one.payload.outputs[0].token_ids for one in trials if one.phase == "measured"}
+    assert {one.case_id: one.payload.token_ids for one in trials if one.phase == "profiled"} == real
     return printed
 
 
@@ -106,3 +104,22 @@ def test_what_cannot_be_profiled_is_refused_at_once(words, cause, tmp_path, caps
 def test_an_embedding_model_is_refused(tmp_path, capsys):
     assert main(["profile", "sentence-transformers/all-MiniLM-L6-v2", "--out", str(tmp_path / "out")]) == 2
     assert "is an embedding model, and this is only for language models" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_case_that_fails_with_counters_costs_only_its_own_profile(check_ir, tmp_path, capsys, monkeypatch):
+    begin_compiling = rounds._Process.begin_compiling
+
+    def from_a_missing_folder_for_sdpa(process):
+        pipeline = process.pipeline
+        if pipeline.description.attention == "SDPA":
+            pipeline.prepared = replace(pipeline.prepared, location=str(tmp_path))
+        begin_compiling(process)
+
+    monkeypatch.setattr(rounds._Process, "begin_compiling", from_a_missing_folder_for_sdpa)
+    words = ["--attention", "PA,SDPA", "--rounds", "2", "--out", str(tmp_path / "out"), "--json"]
+    assert main(["profile", str(check_ir), "--input-tokens", "40", *words]) == 1
+    printed = json.loads(capsys.readouterr().out)
+    assert {one["case"] for one in printed["operators"]} == {printed["rows"][0]["case"]}
+    assert printed["findings"][0]["message"].startswith('1 trial of "in40"')
+    assert printed["findings"][0]["evidence"]["stage"] == "profile"
