@@ -48,6 +48,12 @@ def check_download_or_export(source: Source, recipe: Recipe | None) -> None:
         require_space(hub.download_need(source))
 
 
+def estimated_model(source: Source, stand_in: ModelInfo) -> ModelInfo:
+    """Copy a model's provisional description, `stand_in`, with all the sizes that decide its memory."""
+    model = with_estimated_weights(source, stand_in)
+    return model.model_copy(update={"cache_layout": estimated_cache_layout(source)})
+
+
 def with_estimated_weights(source: Source, stand_in: ModelInfo) -> ModelInfo:
     """Copy a model's provisional description, `stand_in`, with the size and format its weights will have."""
     mtp_bytes = source.files.get(bin_name(MTP_XML), 0)

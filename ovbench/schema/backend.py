@@ -76,6 +76,11 @@ class MemoryNeed:
     weights_bytes: float
     cache_bytes: float
 
+    @property
+    def total_bytes(self) -> float:
+        """The expected peak. To tell whether a case fits, ask its pipeline's `why_memory_is_short`."""
+        return self.weights_bytes + self.cache_bytes
+
 
 class Backend(Protocol):
     """One case's model, in the worker process or behind a server."""
