@@ -117,39 +117,16 @@ def hidden_size(config: Config) -> int | None:
 
 
 def has_experts(config: Config) -> bool:
-    return _expert_count(config) > 1
+    return expert_count(config) > 1
 
 
-def least_parameters(config: Config) -> int:
-    """Estimate the parameter count from the config's sizes.
-
-    The estimate errs low, since one that is too high could get a model refused as too large.
-    """
-    width = hidden_size(config) or 0
-    layers = positive_int(config, ("num_hidden_layers", "num_layers", "n_layer")) or 0
-    embedding = width * (vocab_size(config) or 0)
-    # Only the query and output projections count, since those for keys and values can be much smaller.
-    attention = 2 * width * width
-    if config.get("hybrid_override_pattern") or config.get("layers_block_type"):
-        # In a hybrid of Mamba and attention layers, a layer may have no feed-forward part.
-        return embedding + layers * attention
-    inner_keys = ("moe_intermediate_size", "intermediate_size", "ffn_hidden_size")
-    inner_width = positive_int(config, inner_keys) or 3 * width
-    is_gated = config.get("hidden_act") == "silu"
-    matrices = 3 if is_gated else 2
-    feed_forward = matrices * width * inner_width
-    # Some families have experts only in every other layer.
-    experts = max(1, _expert_count(config) // 2)
-    return embedding + layers * (attention + experts * feed_forward)
-
-
-def _expert_count(config: Config) -> int:
+def expert_count(config: Config) -> int:
     keys = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
     return positive_int(config, keys) or 1
 
 
 def activations(config: Config, *, has_fused_attention: bool) -> Activations | None:
-    """Estimate how many values an embedding model or a reranker holds at the peak of a call.
+    """Estimate how many values a model holds at the peak of a call.
 
     Layers reuse each other's memory, so only their widths count. The factors are fitted to the peaks of BERT,
     MPNet and Qwen3 models on a CPU. None means that the config gives no width.
@@ -285,6 +262,14 @@ def positive_int(config: Config, keys: tuple[str, ...]) -> int | None:
             value = section.get(key)
             if type(value) is int and value > 0:
                 return value
+    return None
+
+
+def setting(config: Config, key: str) -> object:
+    """Return the language model's value for a key, from whichever section has one, or else None."""
+    for section in _sections(config):
+        if section.get(key) is not None:
+            return section[key]
     return None
 
 

@@ -1,23 +1,22 @@
-"""What can be told of a model before it is downloaded or exported. Every figure errs on the small side."""
+"""What can be told of a model before it is downloaded or exported."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from ovbench.models import config as configs
 from ovbench.models.disk import require_space
+from ovbench.models.export_size import export_size
+from ovbench.models.layers import cache_layout
 from ovbench.models.recipe import stored_as
 from ovbench.models.resolve import fetch
 from ovbench.models.source import MTP_XML, Source, bin_name
-from ovbench.schema.model import CacheLayout, ModelInfo, Recipe
+from ovbench.schema.model import LANGUAGE_KINDS, ModelInfo, Recipe, Weights
 from ovbench.schema.progress import Progress
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-_BYTES_PER_WEIGHT = {"fp32": 4.0, "fp16": 2.0, "int8": 1.0, "int4": 0.5}
 _TOKENIZER = "tokenizer.json"
-_ATTENTION_LAYERS = ("full_attention", "sliding_attention")
-# Settings of models in which some layers keep a compressed cache, share one, or keep none.
-_SMALLER_CACHE_KEYS = ("kv_lora_rank", "num_kv_shared_layers", "full_attention_interval", "full_attn_idxs")
+_UNQUANTIZED = ("fp32", "fp16")
 
 
 def is_ready_locally(source: Source, recipe: Recipe | None) -> bool:
@@ -50,43 +49,45 @@ def check_download_or_export(source: Source, recipe: Recipe | None) -> None:
 
 def estimated_model(source: Source, stand_in: ModelInfo) -> ModelInfo:
     """Copy a model's provisional description, `stand_in`, with all the sizes that decide its memory."""
-    model = with_estimated_weights(source, stand_in)
-    return model.model_copy(update={"cache_layout": estimated_cache_layout(source)})
-
-
-def with_estimated_weights(source: Source, stand_in: ModelInfo) -> ModelInfo:
-    """Copy a model's provisional description, `stand_in`, with the size and format its weights will have."""
-    mtp_bytes = source.files.get(bin_name(MTP_XML), 0)
-    if stand_in.head == "mtp":
-        # Before an export, nothing tells the head's share of the weights.
-        return stand_in.model_copy(update={"size_bytes": mtp_bytes})
     if source.needs_export:
-        weights = stored_as(stand_in.recipe or Recipe())
-        size_bytes = int(source.parameters * _BYTES_PER_WEIGHT[weights])
-        return stand_in.model_copy(update={"size_bytes": size_bytes, "weights": weights})
-    size_bytes = sum(source.files.values()) - mtp_bytes
-    return stand_in.model_copy(update={"size_bytes": size_bytes, "weights": source.ir_weights})
+        model = _as_exported(source, stand_in)
+    else:
+        model = _as_stored(source, stand_in)
+    if model.head == "mtp":
+        # Before an export, nothing tells the head's share of the weights.
+        return stand_in.model_copy(update={"size_bytes": source.files.get(bin_name(MTP_XML), 0)})
+    if source.kind not in LANGUAGE_KINDS:
+        return model.model_copy(update={"footprint": None})
+
+    layout = cache_layout(source.config)
+    if layout and model.weights in _UNQUANTIZED:
+        # The exporter asks for this in the graph.
+        layout = layout.model_copy(update={"precision": "f16"})
+    sizes = {
+        "cache_layout": layout,
+        "activations": source.activations(),
+        "vocab_size": configs.vocab_size(source.config),
+    }
+    return model.model_copy(update=sizes)
 
 
-def estimated_cache_layout(source: Source) -> CacheLayout | None:
-    """Work out the size of the KV cache from the config.
+def _as_exported(source: Source, stand_in: ModelInfo) -> ModelInfo:
+    recipe = stand_in.recipe or Recipe()
+    size = export_size(source, recipe)
+    weights = {"weights": stored_as(recipe), "size_bytes": size.size_bytes, "footprint": size.footprint}
+    return stand_in.model_copy(update=weights)
 
-    None means that some layers have no ordinary attention, or that the config lacks a size.
-    """
-    text_config = source.config.get("text_config")
-    config = text_config if isinstance(text_config, dict) else source.config
-    if configs.has_mamba_layers(config) or any(config.get(key) for key in _SMALLER_CACHE_KEYS):
-        return None
-    layer_types = config.get("layer_types") or []
-    if not isinstance(layer_types, list) or any(kind not in _ATTENTION_LAYERS for kind in layer_types):
-        return None
-    sizes = {key: size for key, size in config.items() if type(size) is int and size > 0}
-    if not sizes.keys() >= {"num_hidden_layers", "num_key_value_heads", "num_attention_heads", "hidden_size"}:
-        return None
-    head_size = sizes.get("head_dim", sizes["hidden_size"] // sizes["num_attention_heads"])
-    keys_per_token = sizes["num_hidden_layers"] * sizes["num_key_value_heads"] * head_size
-    # The cache holds as many values as keys.
-    return CacheLayout(values_per_token=2 * keys_per_token)
+
+def _as_stored(source: Source, stand_in: ModelInfo) -> ModelInfo:
+    """Describe the weights of an IR or a GGUF model by its files. An IR counts as if it were our export."""
+    names = {name for name in source.files if name.endswith(("model.bin", ".gguf"))} - {bin_name(MTP_XML)}
+    size_bytes = sum(source.files[name] for name in names)
+    footprint = None
+    if source.ir_weights in get_args(Weights):
+        recipe = Recipe(weights=source.ir_weights)
+        footprint = export_size(source, recipe).footprint
+    weights = {"weights": source.ir_weights, "size_bytes": size_bytes, "footprint": footprint}
+    return stand_in.model_copy(update=weights)
 
 
 def original_tokenizer(source: Source) -> "Tokenizer | None":

@@ -17,6 +17,7 @@ from ovbench.host.machine import install_hint
 from ovbench.models import cache, overlay
 from ovbench.models import config as configs
 from ovbench.models.disk import MOVE_CACHE, Need, cache_root, free_bytes, is_disk_full, require_space
+from ovbench.models.export_size import export_size
 from ovbench.models.inspect import weight_format
 from ovbench.models.ir_checks import check_ir
 from ovbench.models.recipe import (
@@ -38,8 +39,6 @@ from ovbench.schema.progress import Progress
 # Before a download of more bytes than this, the exporter is run once just to check the model. Starting it
 # twice then costs less than a download that turns out to be useless.
 CHECK_FIRST_BYTES = 10**9
-# Upper limits, since part of an int4 export stays int8.
-_BYTES_PER_WEIGHT = {"fp32": 4.0, "fp16": 2.0, "int8": 1.0, "int4": 1.0}
 _TOKENIZER_BYTES = 50 * 10**6
 _SPACE_MARGIN = 1.05
 CHILD_MODULE = "ovbench.models.exporter.child"
@@ -236,7 +235,7 @@ def _lookup_names(source: Source) -> tuple[str, ...]:
 
 def _working_bytes(source: Source, recipe: Recipe) -> int:
     """Return an upper estimate of the disk space that an export takes while it runs."""
-    result_bytes = source.parameters * _BYTES_PER_WEIGHT[stored_as(recipe)]
+    result_bytes = export_size(source, recipe).size_bytes
     temporary_bytes = 0
     if has_quantized_weights(recipe):
         # The result is made from an uncompressed IR, and both are on the disk at once.

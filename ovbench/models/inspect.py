@@ -17,7 +17,16 @@ from ovbench.models.ir_checks import SETTINGS_FILES, check_ir, ir_kind
 from ovbench.models.paging import loses_positions
 from ovbench.models.recipe import read_manifest
 from ovbench.models.source import MTP_XML, bin_name, display_name, file_sizes, graph_in, ir_files
-from ovbench.schema.model import LANGUAGE_KINDS, CacheLayout, Footprint, ModelInfo, MtpHead, Recipe
+from ovbench.schema.model import (
+    BYTES_PER_STATE_VALUE,
+    LANGUAGE_KINDS,
+    SMALL_MATRIX_WEIGHTS,
+    CacheLayout,
+    Footprint,
+    ModelInfo,
+    MtpHead,
+    Recipe,
+)
 
 # The runtime does without these, but reads them where they exist. So they are part of a model's identity.
 _OPTIONAL_FILES = (
@@ -50,7 +59,6 @@ _FORMATS_BY_ELEMENT_TYPE = {
 _METHODS_BY_NNCF_KEY = {"awq": "awq", "scale_estimation": "scale", "gptq": "gptq", "lora_correction": "lora"}
 # A tensor with no more values than this for each token of the vocabulary is a scale or a bias, not a table.
 _MOST_SCALES_PER_TOKEN = 8
-_BYTES_PER_STATE_VALUE = 4
 
 
 def inspect_ir(folder: Path, source: str) -> ModelInfo:
@@ -153,11 +161,15 @@ def footprint_of(model: Ir, config: Config) -> Footprint:
         # The embedding, which comes first, is not the output head too, so a token reads only one row of it.
         bytes_per_token -= table_sizes[0]
     # Scales and zero points have a last axis of 1.
-    matrices = [matrix for matrix in layer_weights(model) if matrix.shape[-1] > 1]
+    tensors = layer_weights(model)
+    matrices = [tensor for tensor in tensors if tensor.shape[-1] > 1]
+    scales = [tensor for tensor in tensors if tensor.shape[-1] == 1]
     return Footprint(
         bytes_per_token=bytes_per_token,
         layer_parameters=sum(matrix.elements for matrix in matrices),
         has_experts=configs.has_experts(config),
+        group_scales=sum(tensor.elements for tensor in scales),
+        small_matrix_bytes=sum(matrix.size for matrix in matrices if matrix.elements < SMALL_MATRIX_WEIGHTS),
     )
 
 
@@ -194,11 +206,13 @@ def _cache_layout(xml: Path, model: Ir, config: Config) -> CacheLayout:
     """Work out the size of the model's KV cache and other state, and whether PagedAttention can run it."""
     values_per_token = 0
     values_per_sequence = 0
+    head_sizes = []
     for shape in model.states.values():
         fixed_values = math.prod(length for length in shape if length != DYNAMIC)
         # Every state has a dynamic axis for the batch, and keys and values have another for the tokens.
         if shape.count(DYNAMIC) == 2:
             values_per_token += fixed_values
+            head_sizes.append(shape[-1])
         elif shape.count(DYNAMIC) == 1:
             values_per_sequence += fixed_values
 
@@ -208,8 +222,9 @@ def _cache_layout(xml: Path, model: Ir, config: Config) -> CacheLayout:
         precision = options["KV_CACHE_PRECISION"]
     return CacheLayout(
         values_per_token=values_per_token,
+        head_size=min((size for size in head_sizes if size > 0), default=None),
         precision=precision,
-        state_bytes=_BYTES_PER_STATE_VALUE * values_per_sequence,
+        state_bytes=BYTES_PER_STATE_VALUE * values_per_sequence,
         pageable=not values_per_token or "ScaledDotProductAttention" in model.layer_types,
         needs_prefix_cache=bool(values_per_sequence) and configs.has_mamba_layers(config),
         paging_loses_positions=loses_positions(xml, model),

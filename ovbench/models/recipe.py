@@ -122,6 +122,18 @@ def stored_as(recipe: Recipe) -> str:
     return recipe.weights.removesuffix("-npu")
 
 
+def group_sizes(recipe: Recipe) -> tuple[int, ...]:
+    """Return the group sizes to try, best first. One works only if it divides every layer's input width."""
+    if recipe.group_size is not None:
+        return (recipe.group_size,)
+    if recipe.weights == "int4-npu":
+        # OpenVINO's NPU guide gives these two.
+        return (128, PER_CHANNEL)
+    if recipe.weights == "int4":
+        return (128, 64, 32, PER_CHANNEL)
+    return (PER_CHANNEL,)
+
+
 def has_quantized_weights(recipe: Recipe) -> bool:
     return recipe.weights.startswith("int")
 

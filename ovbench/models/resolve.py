@@ -142,7 +142,9 @@ def materialize(source: Source, recipe: Recipe | None, progress: Progress) -> Lo
         hub.keep_for_offline(source)
     if source.kind in ("embedding", "reranking"):
         return _as_retrieval_model(model, source)
-    return model
+    layout = model.info.cache_layout
+    activations = source.activations(has_fused_attention=layout is None or layout.pageable)
+    return LocalModel(model.place, model.info.model_copy(update={"activations": activations}))
 
 
 def fetch(source: Source, names: Iterable[str], progress: Progress | None = None) -> Path:

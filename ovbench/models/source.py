@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ovbench.models import config as configs
+from ovbench.models.layers import least_parameters
 from ovbench.schema.address import is_address, parse_address
 from ovbench.schema.base import content_id
 from ovbench.schema.model import WORKER_FORMATS, Activations, Format, Head, Kind
@@ -104,7 +105,7 @@ class Source:
     def weight_bytes(self) -> int:
         """The size of a checkpoint's weights. Without their files, it is a low estimate from the config."""
         stored_bytes = sum(self.files[name] for name in weight_files(self.files))
-        return stored_bytes or configs.least_parameters(self.config) * self._stated_bytes_per_weight
+        return stored_bytes or least_parameters(self.config) * self._stated_bytes_per_weight
 
     @property
     def parameters(self) -> int:
@@ -124,12 +125,12 @@ class Source:
         return origin_id(self.folder or self.hub_id or self.typed)
 
     def activations(self, *, has_fused_attention: bool = True) -> Activations | None:
-        """Estimate the activations of an embedding model or a reranker.
+        """Estimate the values that the model holds while it reads its input.
 
         Only the model's graph tells whether its attention is fused, so the caller has to say. None means
-        another kind of model, or a config that gives no width.
+        a speech model, or a config that gives no width.
         """
-        if self.kind not in ("embedding", "reranking"):
+        if self.kind == "speech":
             return None
         estimate = configs.activations(self.config, has_fused_attention=has_fused_attention)
         if estimate and self.reranks_as_language_model:

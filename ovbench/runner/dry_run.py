@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from ovbench.analysis.names import case_names
 from ovbench.host.machine import describe_host
+from ovbench.models.estimate import estimated_model
 from ovbench.models.source import Source
 from ovbench.runner.run import Run, RunRequest, open_run
 from ovbench.runner.schedule import DEFAULT_REPEATS, budget_s, first_schedule, rounds_for_default_repeats
@@ -35,8 +36,6 @@ _SERVER_PREFILL_TOKEN_S = 1 / 300
 _CALL_S = 0.5
 _TEMPLATE_TOKENS = 30
 _CHARACTERS_PER_TOKEN = 4
-# The size of an export as a share of its source's size, which is nearly always 16 bits a weight.
-_SIZE_SHARE = {"fp32": 2.0, "fp16": 1.0, "int8": 0.5, "int4": 0.3, "int4-npu": 0.3}
 ESTIMATE_BASIS = (
     "a rough guess from model sizes and core count, or 30 tokens/s for a server, "
     "with any answer at full length, and without export or quality scoring"
@@ -175,9 +174,7 @@ def _process_s(case: Case, source: Source, work: _Work, cores: int) -> float:
     if source.kind not in LANGUAGE_KINDS:
         return _START_S + work.calls * _CALL_S
 
-    size_bytes = float(sum(source.files.values()))
-    if source.needs_export and case.model.recipe:
-        size_bytes = source.weight_bytes * _SIZE_SHARE[case.model.recipe.weights]
+    size_bytes = estimated_model(source, case.model).size_bytes or 0
     if case.threads:
         cores = min(case.threads, cores)
     decode_cores = min(cores, _CORES_THAT_SATURATE_MEMORY)

@@ -12,12 +12,7 @@ import functools
 from collections.abc import Sequence
 
 from ovbench.host.memory import available_bytes
-from ovbench.models.estimate import (
-    estimated_cache_layout,
-    is_ready_locally,
-    original_tokenizer,
-    with_estimated_weights,
-)
+from ovbench.models.estimate import estimated_model, is_ready_locally, original_tokenizer
 from ovbench.models.source import Source
 from ovbench.runner.expand import Expansion, Skip
 from ovbench.runner.pipeline import pipeline_for
@@ -29,7 +24,6 @@ from ovbench.schema.text import counted
 
 _FEWER_TOKENS = "Lower --batch, --beams or --max-new-tokens, or shorten the prompts."
 _FEWER_USERS = "Lower --concurrency or --max-in-flight, or give a smaller --kv-cache-tokens."
-_EMPTY_SHAPE = Shape(batch=0, input_tokens=0, new_tokens=0)
 # Of a huge text, only so many characters for each token of the context are tokenized. That fills any context.
 _CHARACTERS_PER_TOKEN = 16
 
@@ -48,7 +42,7 @@ class Fitter:
         self._is_at_hand = functools.cache(self._is_at_hand_uncached)
         self._tokenizer = functools.cache(lambda typed: original_tokenizer(expansion.sources[typed]))
         self._count_tokens = functools.cache(self._count_tokens_uncached)
-        self._weight_refusals: dict[object, InputError | None] = {}
+        self._estimates: dict[object, ModelInfo] = {}
 
     def fitted(self, case: Case, workload: Workload, shape: Shape | InputError) -> Shape | InputError:
         """Return the room that the workload takes on a model that is made, or why it cannot run.
@@ -69,13 +63,11 @@ class Fitter:
         sources = [self._source(model) for model in stand_in.models]
         if all(source.folder and not source.needs_export for source in sources):
             return {}
-        weights_refusal = self._why_weights_do_not_fit(stand_in)
-        case = self._estimated_case(stand_in, with_cache=True)
+        case = self._estimated_case(stand_in)
         skips = {}
         for workload_id in workload_ids:
             workload = self._expansion.workloads[workload_id]
-            reason = weights_refusal or self._foreseen_refusal(case, workload)
-            if reason:
+            if reason := self._foreseen_refusal(case, workload):
                 skips[workload_id] = Skip(stand_in, workload, reason)
         if skips and self.has_models(stand_in):
             return {}
@@ -94,32 +86,19 @@ class Fitter:
     def _source(self, model: ModelInfo) -> Source:
         return self._expansion.sources[model.source]
 
-    def _why_weights_do_not_fit(self, stand_in: Case) -> InputError | None:
-        """Return an error if the case's estimated weights alone, without a KV cache, exceed the memory."""
-        speculation = stand_in.speculation
-        draft_key = None
-        if speculation and speculation.draft:
-            draft_key = (speculation.draft.source, speculation.draft_device)
-        # The answer depends on nothing but the parts of this key.
-        key = (stand_in.model.source, stand_in.model.recipe, stand_in.device, stand_in.python, draft_key)
-        if key not in self._weight_refusals:
-            case = self._estimated_case(stand_in, with_cache=False)
-            case = case.model_copy(update={"scheduler_config": None})
-            self._weight_refusals[key] = self._why_memory_is_short(case, Demand(shapes=(_EMPTY_SHAPE,)))
-        return self._weight_refusals[key]
-
-    def _estimated_case(self, stand_in: Case, *, with_cache: bool) -> Case:
-        """Give the case's models the estimated size of their weights and, if wanted, of their KV cache."""
-
-        def estimate(model: ModelInfo) -> ModelInfo:
-            source = self._source(model)
-            layout = estimated_cache_layout(source) if with_cache else None
-            return with_estimated_weights(source, model).model_copy(update={"cache_layout": layout})
-
+    def _estimated_case(self, stand_in: Case) -> Case:
+        """Give the case's models the sizes that they are expected to have."""
         speculation = stand_in.speculation
         if speculation and speculation.draft:
-            speculation = speculation.model_copy(update={"draft": estimate(speculation.draft)})
-        return stand_in.model_copy(update={"model": estimate(stand_in.model), "speculation": speculation})
+            speculation = speculation.model_copy(update={"draft": self._estimated_model(speculation.draft)})
+        model = self._estimated_model(stand_in.model)
+        return stand_in.model_copy(update={"model": model, "speculation": speculation})
+
+    def _estimated_model(self, stand_in: ModelInfo) -> ModelInfo:
+        key = (stand_in.source, stand_in.recipe, stand_in.head)
+        if key not in self._estimates:
+            self._estimates[key] = estimated_model(self._source(stand_in), stand_in)
+        return self._estimates[key]
 
     def _foreseen_refusal(self, case: Case, workload: Workload) -> InputError | None:
         """Return an error if the workload cannot run even at the least length that its input can have."""
@@ -141,7 +120,7 @@ class Fitter:
 
         batch = len(workload.documents) or workload.batch * workload.beams
         new_tokens = workload.max_new_tokens if is_language else 0
-        shape = Shape(batch=batch, input_tokens=least_tokens, new_tokens=new_tokens)
+        shape = Shape(batch=batch, input_tokens=least_tokens, new_tokens=new_tokens, beams=workload.beams)
         outcome = self._shape_or_refusal(case, workload, shape, exact_tokens)
         if isinstance(outcome, InputError):
             return outcome
@@ -183,7 +162,9 @@ class Fitter:
             return shape
         if self._users and case.model.runs_in_worker:
             shape = shape.model_copy(update={"batch": self._users})
-        demand = Demand(shapes=(shape,), keep_history=workload.is_conversation)
+        demand = Demand(
+            shapes=(shape,), keep_history=workload.is_conversation, is_load_test=bool(self._users)
+        )
         if reason := self._why_memory_is_short(case, demand):
             return reason
         return shape

@@ -1,7 +1,7 @@
 """Find and make the --reference model, against whose output the quality of a plan's models is judged."""
 
 from ovbench.host.memory import available_bytes
-from ovbench.models.estimate import with_estimated_weights
+from ovbench.models.estimate import estimated_model
 from ovbench.models.resolve import locate_for, materialize
 from ovbench.models.source import Source
 from ovbench.runner.expand import Expansion
@@ -27,7 +27,7 @@ def locate_reference(plan: Plan, expansion: Expansion, *, any_kind: bool) -> Sou
     require_alike(kinds)
 
     stand_in = ModelInfo(source=typed, name=source.name, recipe=_REFERENCE_RECIPE)
-    needed_bytes = with_estimated_weights(source, stand_in).size_bytes or 0
+    needed_bytes = estimated_model(source, stand_in).size_bytes or 0
     free_bytes = available_bytes()
     if needed_bytes > free_bytes:
         precision = " in float32" if source.needs_export else ""

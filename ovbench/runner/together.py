@@ -15,10 +15,8 @@ from ovbench.schema.address import parse_address
 from ovbench.schema.backend import MemoryNeed
 from ovbench.schema.machine import Device
 
-# Measured: a worker holds about three times its weights, once they are repacked, on top of the runtime.
-_MEMORY_PER_WEIGHT_BYTE = 3
-_RUNTIME_BYTES = 300 * 2**20
-_DEVICE_MEMORY_PER_WEIGHT_BYTE = 1.5
+# Not measured: this leaves room for what a GPU holds beside the weights and the cache.
+_SPARE_PER_WEIGHT_BYTE = 0.5
 # In a larger group, a case waits so long for its turn that little is gained.
 _MOST_TOGETHER = 8
 
@@ -62,10 +60,18 @@ def _can_be_together(cases: Sequence[PreparedCase], free_bytes: int, share: floa
             placements.append(_Placement(device_name, need))
         devices.update(prepared.interpreter.environment.devices)
 
-    held_bytes = _held_bytes([placement.need for placement in placements], _MEMORY_PER_WEIGHT_BYTE)
-    if held_bytes + _RUNTIME_BYTES * len(cases) >= share * free_bytes:
+    if sum(_main_memory_bytes(prepared) for prepared in cases) >= share * free_bytes:
         return False
     return all(_fit_on_device(placements, device, share) for device in devices)
+
+
+def _main_memory_bytes(prepared: PreparedCase) -> float:
+    """Estimate a worker's peak. What another device takes of main memory is unknown, so it counts as a CPU."""
+    case = prepared.case
+    speculation = case.speculation and case.speculation.model_copy(update={"draft_device": None})
+    on_cpu = case.model_copy(update={"device": "CPU", "speculation": speculation})
+    needs = pipeline_for(case.model.kind).memory_needs(on_cpu, prepared.demand)
+    return sum(need.total_bytes for need in needs.values())
 
 
 def _fit_on_device(placements: Sequence[_Placement], device: Device, share: float) -> bool:
@@ -82,11 +88,8 @@ def _fit_on_device(placements: Sequence[_Placement], device: Device, share: floa
             needs.append(need)
     if len(needs) < 2:
         return True
-    return _held_bytes(needs, _DEVICE_MEMORY_PER_WEIGHT_BYTE) <= share * device.memory_mb * 2**20
-
-
-def _held_bytes(needs: Sequence[MemoryNeed], bytes_per_weight_byte: float) -> float:
-    return sum(bytes_per_weight_byte * need.weights_bytes + need.cache_bytes for need in needs)
+    spare_bytes = _SPARE_PER_WEIGHT_BYTE * sum(need.weights_bytes for need in needs)
+    return sum(need.total_bytes for need in needs) + spare_bytes <= share * device.memory_mb * 2**20
 
 
 def _would_make_a_server_swap(cases: Sequence[PreparedCase]) -> bool:

@@ -34,8 +34,8 @@ from ovbench.schema.plan import Plan
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import Schedule
 
-# The estimate of a case's memory lacks its activations. Cases that fit one by one must not run out of memory
-# because they were loaded together.
+# A case's memory is only estimated, and other programs may grow. Cases that fit one by one must not run out
+# of memory because they were loaded together.
 _SAFE_MEMORY_SHARE = 0.5
 
 

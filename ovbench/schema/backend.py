@@ -4,8 +4,9 @@ A `Runtime` opens a `Backend` for one case. The worker lets it `prepare` each in
 will be asked of it, and then calls `generate` for each trial.
 """
 
+import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Protocol
 
 from ovbench.schema.base import Frozen
@@ -51,6 +52,8 @@ class Shape(Frozen):
     """The number of sequences that are held at once, beams included."""
     input_tokens: int
     new_tokens: int
+    beams: int = 1
+    """How many of the sequences share each input, which is read once for them all."""
 
 
 class Demand(Frozen):
@@ -61,6 +64,8 @@ class Demand(Frozen):
     """Whether a turn may reuse the work of the turn before, as in a chat application."""
     open_ended: bool = False
     """Whether longer inputs than `shapes` may come, so that the cache has to be free to grow."""
+    is_load_test: bool = False
+    """Whether the requests are batched continuously, which reads long prompts a few tokens at a time."""
     without_driver_cache: bool = False
     """Whether to turn off a GPU or NPU driver's own cache of kernels, which would make a cold load warm."""
     draft_location: str | None = None
@@ -71,15 +76,29 @@ class Demand(Frozen):
 
 @dataclass(frozen=True)
 class MemoryNeed:
-    """The least memory that a loaded model holds. Repacked weights and activations come on top."""
+    """The memory that a loaded case takes on one device. What is not known for a device is 0."""
 
-    weights_bytes: float
-    cache_bytes: float
+    weights_bytes: float = 0
+    """The weights as the device computes with them. A CPU repacks them into a copy of its own."""
+    cache_bytes: float = 0
+    activation_bytes: float = 0
+    runtime_bytes: float = 0
+    """The worker process without its model: Python, OpenVINO and the tokenizer."""
+    mapped_bytes: float = 0
+    """The file of the weights, which is mapped into memory and no longer read once they are repacked."""
+
+    @property
+    def least_bytes(self) -> float:
+        """What has to fit. The system takes the mapped file's pages back when it needs the room."""
+        return self.weights_bytes + self.cache_bytes + self.activation_bytes + self.runtime_bytes
 
     @property
     def total_bytes(self) -> float:
-        """The expected peak. To tell whether a case fits, ask its pipeline's `why_memory_is_short`."""
-        return self.weights_bytes + self.cache_bytes
+        """The peak of resident memory where there is room to spare."""
+        return self.least_bytes + self.mapped_bytes
+
+    def __add__(self, other: "MemoryNeed") -> "MemoryNeed":
+        return MemoryNeed(*map(operator.add, astuple(self), astuple(other)))
 
 
 class Backend(Protocol):

@@ -27,6 +27,9 @@ Pooling = Literal["cls", "mean", "last_token"]
 Format = Literal["ir", "gguf", "server", "transformers"]
 WORKER_FORMATS = ("ir", "gguf", "transformers")
 """The formats of the models that our own worker process loads."""
+SMALL_MATRIX_WEIGHTS = 2**22
+"""A CPU may keep a matrix with fewer weights than this in two layouts."""
+BYTES_PER_STATE_VALUE = 4
 
 
 class Recipe(Frozen):
@@ -61,6 +64,10 @@ class Footprint(Frozen):
     """The number of weights in the model's layers, from which the arithmetic of a token is estimated."""
     has_experts: bool = False
     """Whether it is a mixture of experts, in which a token uses only some of the weights."""
+    group_scales: int = 0
+    """The number of scales and zero points, where groups of weights have their own, as in int4."""
+    small_matrix_bytes: int = 0
+    """The size of the layers' matrices that have fewer than SMALL_MATRIX_WEIGHTS weights."""
 
 
 class CacheLayout(Frozen):
@@ -68,6 +75,8 @@ class CacheLayout(Frozen):
 
     values_per_token: int
     """The number of elements in one token's keys and values, over all layers."""
+    head_size: int | None = None
+    """The number of values in one attention head. In a quantized cache they share a scale."""
     precision: str | None = None
     """The type of those elements, where the model chooses it and not the device."""
     state_bytes: int = 0
@@ -89,7 +98,7 @@ class MtpHead(Frozen):
 
 
 class Activations(Frozen):
-    """How many values an embedding model or a reranker holds at the peak of a call, for each text."""
+    """How many values a model holds at the peak of a call, for each text that it reads."""
 
     per_token: int
     per_token_pair: int = 0

@@ -8,12 +8,12 @@ from openvino import Tensor
 
 from ovbench.devices import EXACT
 from ovbench.features.doctor.rules import attention_findings
-from ovbench.models.estimate import estimated_cache_layout
+from ovbench.models.estimate import estimated_model
 from ovbench.models.recipe import read_manifest
 from ovbench.models.resolve import locate, materialize
 from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.errors import InputError
-from ovbench.schema.model import Recipe
+from ovbench.schema.model import ModelInfo, Recipe
 from ovbench.schema.plan import parse_plan
 from ovbench.schema.progress import Progress
 from tests.commands import stored_trials
@@ -45,10 +45,9 @@ def test_both_modes_and_attentions(session_cache, tmp_path, name, pipeline, over
     assert [one["payload"]["outputs"][0]["token_ids"] for one in measured] == [expected] * 4
 
     model = materialize(locate(str(folder)), Recipe(weights="fp32"), Progress())
-    # The hybrids get no estimate, since that of ordinary attention would refuse what fits.
-    estimate = estimated_cache_layout(locate(str(folder)))
-    cached_values = model.info.cache_layout.values_per_token
-    assert (estimate and estimate.values_per_token) == (cached_values if name == "mixtral" else None)
+    estimate = estimated_model(locate(str(folder)), ModelInfo(source="", name="", recipe=model.info.recipe))
+    assert estimate.cache_layout == model.info.cache_layout
+    assert estimate.size_bytes == pytest.approx(model.info.size_bytes, rel=0.03)
     assert read_manifest(model.path).overlay[:1] == ((f"transformers=={overlay}",) if overlay else ())
     if overlay:
         assert model.info.exporter_versions["transformers"] == overlay

@@ -164,7 +164,7 @@ def test_the_memory_of_a_call_is_near_its_estimate(name, batch, tokens):
         for workload in (small, large):
             worker.call(measure, workload, None)
             held.append(sum(child.memory_info().rss for child in process.children(recursive=True)))
-    estimate = PIPELINE.memory_needs(case, demand)["CPU"].cache_bytes
+    estimate = PIPELINE.memory_needs(case, demand)["CPU"].activation_bytes
     assert estimate == pytest.approx(held[1] - held[0], rel=0.2)
 
 

@@ -153,7 +153,7 @@ def test_documents_are_refused_only_where_they_do_not_fit(tmp_path):
     advised = int(refusal.fix.split()[1])
     assert advised > 400
     assert why_short(tmp_path, config, advised, 512, gigabytes=10) is None
-    assert "the weights take 100 MB" in why_short(tmp_path, config, 1, 1, gigabytes=0).cause
+    assert "the weights take 95 MiB" in why_short(tmp_path, config, 1, 1, gigabytes=0).cause
 
 
 def test_the_logits_of_a_language_model_that_ranks_are_counted(tmp_path):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from ovbench.models.config import least_parameters
+from ovbench.models.layers import least_parameters
 from ovbench.models.resolve import locate, materialize
 from ovbench.runner.dry_run import forecast
 from ovbench.runner.run import RunRequest, execute

@@ -83,7 +83,8 @@ def fit_case_for_trace(
         available = available_bytes()
         fix = "Give a smaller --kv-cache-tokens."
         for shape in shapes:
-            if error := why_memory_is_short(case, Demand(shapes=(shape,)), devices, available, fix):
+            demand = Demand(shapes=(shape,), is_load_test=True)
+            if error := why_memory_is_short(case, demand, devices, available, fix):
                 raise error
     return replace(prepared, demand=prepared.demand.model_copy(update={"shapes": shapes}))
 

@@ -20,7 +20,7 @@ from ovbench.models.export import Event, Job, group_does_not_divide
 from ovbench.models.exporter.presets import Protection, apply_preset, protection
 from ovbench.models.graph_inputs import GraphInputs
 from ovbench.models.ir import read_ir
-from ovbench.models.recipe import PER_CHANNEL, PRESET, stored_as
+from ovbench.models.recipe import PER_CHANNEL, PRESET, group_sizes, stored_as
 from ovbench.models.source import MTP_XML, copy_file, file_sizes, graph_in
 from ovbench.schema.model import LANGUAGE_KINDS, Recipe
 
@@ -100,7 +100,7 @@ def _compress_in_largest_groups(
     job: Job, graphs: Sequence[Path], protected: Protection, tell: Callable[[Event], None]
 ) -> int:
     """Save the graphs with the first group size that suits them all, and return that size."""
-    sizes = _group_sizes(job.recipe)
+    sizes = group_sizes(job.recipe)
     for size in sizes:
         try:
             for xml in graphs:
@@ -136,18 +136,6 @@ def _calibration_dataset(job: Job, folder: Path, model: Any) -> Any:
         ids = tokenizer.encode(sample).input_ids.data[0].tolist()
         inputs.append(inputs_for(ids))
     return nncf.Dataset(inputs)
-
-
-def _group_sizes(recipe: Recipe) -> tuple[int, ...]:
-    """Return the group sizes to try, best first. One works only if it divides every layer's input width."""
-    if recipe.group_size is not None:
-        return (recipe.group_size,)
-    if recipe.weights == "int4-npu":
-        # OpenVINO's NPU guide gives these two.
-        return (128, PER_CHANNEL)
-    if recipe.weights == "int4":
-        return (128, 64, 32, PER_CHANNEL)
-    return (PER_CHANNEL,)
 
 
 def _compress_graph(job: Job, xml: Path, group_size: int, protected: Protection) -> Any:

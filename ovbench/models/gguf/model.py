@@ -129,7 +129,13 @@ class Gguf:
                 values_per_token += tensor.shape[0]
         # GenAI asks for an f16 cache where the file's type is F32 or F16.
         precision = "f16" if self.get("general.file_type", int) in _UNQUANTIZED_FILE_TYPES else None
-        return CacheLayout(values_per_token=values_per_token, precision=precision)
+        heads = self.get(".attention.head_count", int) or 0
+        head_size = self.get(".attention.value_length", int)
+        if not head_size and heads > 0:
+            head_size = (self.get(".embedding_length", int) or 0) // heads
+        return CacheLayout(
+            values_per_token=values_per_token, head_size=head_size or None, precision=precision
+        )
 
     def weights(self) -> str | None:
         """Name the type that holds most of the layers' weights, as in "q8_0", or return None without layers.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ovbench.devices import kind_of
 from ovbench.models.disk import size_text
-from ovbench.pipelines.genai.memory import SMALLER_WEIGHTS, kv_bytes_per_token, room_bytes
+from ovbench.pipelines.genai.memory import kv_bytes_per_token, room_bytes, why_model_does_not_fit, worker_need
 from ovbench.schema.backend import Demand, MemoryNeed, Shape
 from ovbench.schema.case import Case
 from ovbench.schema.errors import InputError
@@ -24,14 +24,14 @@ _ADVISED_SHARE = 0.7
 
 
 def memory_needs(case: Case, demand: Demand, devices: Sequence[Device] = ()) -> dict[str, MemoryNeed]:
-    """Estimate the weights, and as `cache_bytes` the largest call, by the name of the device.
+    """Estimate the loaded model, and as `activation_bytes` the largest call, by the name of the device.
 
     Without `devices`, a CPU is taken to compute at f32.
     """
     bits = _compute_bits(case, devices)
     call_bytes = [shape.batch * _item_bytes(case, shape, bits) for shape in demand.shapes]
-    need = MemoryNeed(weights_bytes=case.model.size_bytes or 0, cache_bytes=max(call_bytes, default=0))
-    return {case.device: need}
+    call = MemoryNeed(activation_bytes=max(call_bytes, default=0))
+    return {case.device: worker_need(case.model, case.device) + call}
 
 
 def why_memory_is_short(
@@ -44,16 +44,16 @@ def why_memory_is_short(
     (shape,) = demand.shapes
     need = memory_needs(case, demand, devices)[case.device]
     room = room_bytes(case.device, devices, available_bytes)
-    if need.weights_bytes + need.cache_bytes <= room:
+    if need.least_bytes <= room:
         return None
+    if error := why_model_does_not_fit(need, case.device, room):
+        return error
     lack = f"but {case.device} has {size_text(room)} of memory available."
-    if need.weights_bytes > room:
-        return InputError(f"the weights take {size_text(need.weights_bytes)}, {lack}", SMALLER_WEIGHTS)
     noun = "document" if case.model.kind == "reranking" else "text"
     items = counted(shape.batch, noun)
-    total = size_text(need.weights_bytes + need.cache_bytes)
-    room_for_call = room - need.weights_bytes
-    fitting = int(_ADVISED_SHARE * shape.batch * room_for_call / need.cache_bytes)
+    total = size_text(need.least_bytes)
+    room_for_call = room - need.weights_bytes - need.runtime_bytes
+    fitting = int(_ADVISED_SHARE * shape.batch * room_for_call / need.activation_bytes)
     return InputError(
         f"one call with {items} of up to {shape.input_tokens:,} tokens takes about {total}, {lack}",
         _remedy(case, fitting),

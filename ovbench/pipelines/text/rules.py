@@ -9,7 +9,7 @@ and output length) that a loaded model will be asked for.
 from collections.abc import Iterator, Sequence
 
 from ovbench.devices import ATTENTION, kind_of, runs_on_cpu_threads
-from ovbench.pipelines.genai.memory import SMALLER_WEIGHTS, memory_text, room_bytes
+from ovbench.pipelines.genai.memory import memory_text, room_bytes, why_model_does_not_fit
 from ovbench.pipelines.text.prompting import check_length
 from ovbench.pipelines.text.sizing import attention_candidates, memory_needs
 from ovbench.pipelines.text.speculation import (
@@ -17,7 +17,7 @@ from ovbench.pipelines.text.speculation import (
     why_head_cannot_draft,
     why_models_cannot_speculate,
 )
-from ovbench.schema.backend import Demand
+from ovbench.schema.backend import Demand, MemoryNeed
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.load import KV_CACHE_TOKENS
@@ -183,10 +183,10 @@ def _why_paged_attention_fails(model: ModelInfo) -> InputError | None:
 def why_memory_is_short(
     case: Case, demand: Demand, devices: Sequence[Device], available_bytes: int, lengths_fix: str
 ) -> InputError | None:
-    """Check that the weights and the KV cache fit each device, for a demand of one shape.
+    """Check that what the case has to hold fits each device, for a demand of one shape.
 
     `available_bytes` is the machine's free main memory. `lengths_fix` is the advice to give if the shape is
-    what makes the cache too large.
+    what takes too much.
 
     The runtime's own check is not enough: it compares the cache with the installed memory, not with what is
     free, and the cache then fills that memory trial by trial.
@@ -194,20 +194,29 @@ def why_memory_is_short(
     (shape,) = demand.shapes
     for device, need in memory_needs(case, demand).items():
         room = room_bytes(device, devices, available_bytes)
-        if need.weights_bytes + need.cache_bytes <= room:
+        if need.least_bytes <= room:
             continue
-        sizes = f"the weights take {memory_text(need.weights_bytes)}"
-        if need.cache_bytes:
-            sizes += f" and the KV cache {memory_text(need.cache_bytes)}"
-        cause = f"{sizes}, but {device} has {memory_text(room)} of memory available."
-        if need.weights_bytes > room:
-            return InputError(cause, SMALLER_WEIGHTS)
+        if error := why_model_does_not_fit(need, device, room):
+            return error
+        cause = f"{_sizes_in_words(need)}, but {device} has {memory_text(room)} of memory available."
         if KV_CACHE_TOKENS in case.properties:
             return InputError(cause, "Lower --kv-cache-tokens.")
         tokens = shape.input_tokens + shape.new_tokens
         sequences = counted(shape.batch, "sequence")
         return InputError(f"for {sequences} of {tokens:,} tokens, {cause}", lengths_fix)
     return None
+
+
+def _sizes_in_words(need: MemoryNeed) -> str:
+    weights = f"the weights take {memory_text(need.weights_bytes)}"
+    cache = f"the KV cache {memory_text(need.cache_bytes)}"
+    working_bytes = need.activation_bytes + need.runtime_bytes
+    working = f"the runtime with its activations {memory_text(working_bytes)}"
+    if not working_bytes:
+        return f"{weights} and {cache}"
+    if not need.cache_bytes:
+        return f"{weights} and {working}"
+    return f"{weights}, {cache} and {working}"
 
 
 def cautions(cases: Sequence[Case]) -> Iterator[str]:

@@ -60,6 +60,7 @@ def shape_of(worker: Worker, workload: Workload) -> Shape:
         batch=workload.batch * workload.beams,
         input_tokens=input_tokens,
         new_tokens=workload.max_new_tokens,
+        beams=workload.beams,
     )
 
 

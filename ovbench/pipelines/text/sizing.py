@@ -11,19 +11,30 @@ import platform
 from dataclasses import dataclass
 
 from ovbench.devices import ATTENTION, auto_properties, kind_of
-from ovbench.pipelines.genai.memory import GIB, kv_bytes_per_token, weights_bytes
+from ovbench.pipelines.genai.memory import (
+    CPU_BLOCK_TOKENS,
+    GIB,
+    kv_bytes_per_token,
+    weights_need,
+    worker_need,
+)
 from ovbench.pipelines.text.speculation import allows_prefix_cache
-from ovbench.schema.backend import Demand, MemoryNeed
+from ovbench.schema.backend import Demand, MemoryNeed, Shape
 from ovbench.schema.case import Case, Scalar
-from ovbench.schema.load import KV_CACHE_TOKENS
+from ovbench.schema.load import KV_CACHE_TOKENS, MAX_BATCHED_TOKENS
+from ovbench.schema.model import ModelInfo
 
 NPU_DEFAULT_PROMPT_TOKENS = 1024
 NPU_DEFAULT_RESPONSE_TOKENS = 128
 _NPU_LENGTH_STEP = 64
-_CPU_BLOCK_TOKENS = 32
 _GPU_BLOCK_TOKENS = 16
 _FEWEST_CHECKPOINT_BLOCKS = 8
 _MOST_CHECKPOINT_BLOCKS = 256
+_SCHEDULER_STEP_TOKENS = 256
+"""The most tokens in one step, by the default of GenAI's SchedulerConfig."""
+# For a step of so many tokens, oneDNN has other kernels, for which a CPU repacks small matrices once more.
+_SMALL_STEP_TOKENS = range(7, 81)
+_BYTES_PER_ACTIVATION = 4
 
 
 @dataclass(frozen=True)
@@ -82,7 +93,7 @@ def _npu_length(tokens: int, default: int) -> int:
 
 def block_tokens(device: str) -> int:
     """Return the number of tokens in one block of the KV cache on this device."""
-    return _CPU_BLOCK_TOKENS if kind_of(device) == "CPU" else _GPU_BLOCK_TOKENS
+    return CPU_BLOCK_TOKENS if kind_of(device) == "CPU" else _GPU_BLOCK_TOKENS
 
 
 def paged_cache(case: Case, demand: Demand, device: str) -> PagedCache:
@@ -171,21 +182,73 @@ def _state_count(case: Case, demand: Demand, device: str, blocks: int, checkpoin
 
 
 def memory_needs(case: Case, demand: Demand) -> dict[str, MemoryNeed]:
-    """Estimate the memory of the weights and the KV cache by device, since a draft model may have its own."""
+    """Estimate the memory of a loaded case by device, since a draft model may have its own."""
     cache = paged_cache(case, demand, case.device)
-    needs = {case.device: MemoryNeed(weights_bytes=0, cache_bytes=_bytes_beside_blocks(case, cache))}
-    models = [(case.model, case.device)]
-    speculation = case.speculation
-    if speculation and speculation.draft:
-        models.append((speculation.draft, speculation.draft_device or case.device))
-    for model, device in models:
-        blocks_bytes = cache.blocks * block_tokens(device) * kv_bytes_per_token(case, model, device)
-        so_far = needs.get(device, MemoryNeed(0, 0))
-        needs[device] = MemoryNeed(
-            weights_bytes=so_far.weights_bytes + weights_bytes(model, device),
-            cache_bytes=so_far.cache_bytes + blocks_bytes,
-        )
+    need = worker_need(case.model, case.device) + _need_to_generate(
+        case, demand, cache, case.model, case.device
+    )
+    needs = {case.device: need + MemoryNeed(cache_bytes=_bytes_beside_blocks(case, cache))}
+    if case.speculation and (draft := case.speculation.draft):
+        device = case.speculation.draft_device or case.device
+        draft_need = weights_need(draft, device) + _need_to_generate(case, demand, cache, draft, device)
+        needs[device] = needs.get(device, MemoryNeed()) + draft_need
     return needs
+
+
+def _need_to_generate(
+    case: Case, demand: Demand, cache: PagedCache, model: ModelInfo, device: str
+) -> MemoryNeed:
+    """Estimate what generating adds to the weights of the case's model, or of its draft model."""
+    blocks_bytes = cache.blocks * block_tokens(device) * kv_bytes_per_token(case, model, device)
+    if device != "CPU":
+        return MemoryNeed(cache_bytes=blocks_bytes)
+    second_copy_bytes = 0
+    if model.footprint and _has_small_steps(case, demand):
+        second_copy_bytes = model.footprint.small_matrix_bytes
+    activation_bytes = [_activation_bytes(case, demand, model, shape) for shape in demand.shapes]
+    return MemoryNeed(
+        weights_bytes=second_copy_bytes,
+        cache_bytes=blocks_bytes,
+        activation_bytes=max(activation_bytes, default=0),
+    )
+
+
+def _has_small_steps(case: Case, demand: Demand) -> bool:
+    """Tell whether some step will take a few dozen tokens: a short prompt, a part of one, or a batch's."""
+    if demand.open_ended or demand.keep_history or case.prefix_cache or _step_limit(case, demand):
+        return True
+    for shape in demand.shapes:
+        decode_tokens = shape.batch * (1 + _draft_tokens(case))
+        if _prefill_tokens(shape) in _SMALL_STEP_TOKENS or decode_tokens in _SMALL_STEP_TOKENS:
+            return True
+    return False
+
+
+def _prefill_tokens(shape: Shape) -> int:
+    return shape.batch // shape.beams * shape.input_tokens
+
+
+def _step_limit(case: Case, demand: Demand) -> int | None:
+    """Return the most tokens that one step takes, or None if all prompts of a batch are read at once."""
+    if demand.is_load_test:
+        return int(case.properties.get(MAX_BATCHED_TOKENS) or _SCHEDULER_STEP_TOKENS)
+    if case.scheduler_config:
+        return case.scheduler_config.max_num_batched_tokens or _SCHEDULER_STEP_TOKENS
+    return None
+
+
+def _activation_bytes(case: Case, demand: Demand, model: ModelInfo, shape: Shape) -> float:
+    """Estimate the activations of a shape's largest step, which is its prefill."""
+    if model.activations is None:
+        return 0
+    tokens = _prefill_tokens(shape)
+    if step_limit := _step_limit(case, demand):
+        tokens = min(tokens, step_limit)
+    values_per_token = model.activations.per_token
+    is_pageable = model.cache_layout is None or model.cache_layout.pageable
+    if attention_candidates(case)[0] == "SDPA" or not is_pageable:
+        values_per_token += model.activations.per_token_pair * shape.input_tokens
+    return tokens * values_per_token * _BYTES_PER_ACTIVATION
 
 
 def _bytes_beside_blocks(case: Case, cache: PagedCache) -> int:
