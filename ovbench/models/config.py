@@ -129,7 +129,7 @@ def activations(config: Config, *, has_fused_attention: bool) -> Activations | N
     """Estimate how many values a model holds at the peak of a call.
 
     Layers reuse each other's memory, so only their widths count. The factors are fitted to the peaks of BERT,
-    MPNet and Qwen3 models on a CPU. None means that the config gives no width.
+    MPNet, Qwen3 and Qwen3-MoE models on a CPU. None means that the config gives no width.
     """
     width = hidden_size(config) or positive_int(config, ("dim",))
     if width is None:
@@ -138,6 +138,10 @@ def activations(config: Config, *, has_fused_attention: bool) -> Activations | N
     head_size = positive_int(config, ("head_dim",)) or 0
     attention_width = max(width, heads * head_size)
     inner_width = positive_int(config, ("intermediate_size", "hidden_dim", "n_inner")) or 4 * width
+    if has_experts(config):
+        # Each expert that a token goes to has its own copy of the token, and its own results.
+        expert_width = positive_int(config, ("moe_intermediate_size",)) or inner_width
+        inner_width = 2 * (width + expert_width) * (positive_int(config, ("num_experts_per_tok",)) or 1)
     # Attention that is not fused writes out each head's scores.
     per_token_pair = 0 if has_fused_attention else heads
     if positive_int(config, ("num_key_value_heads",)):

@@ -49,13 +49,10 @@ def check_download_or_export(source: Source, recipe: Recipe | None) -> None:
 
 def estimated_model(source: Source, stand_in: ModelInfo) -> ModelInfo:
     """Copy a model's provisional description, `stand_in`, with all the sizes that decide its memory."""
-    if source.needs_export:
-        model = _as_exported(source, stand_in)
-    else:
-        model = _as_stored(source, stand_in)
-    if model.head == "mtp":
+    if stand_in.head == "mtp":
         # Before an export, nothing tells the head's share of the weights.
         return stand_in.model_copy(update={"size_bytes": source.files.get(bin_name(MTP_XML), 0)})
+    model = _as_exported(source, stand_in) if source.needs_export else _as_stored(source, stand_in)
     if source.kind not in LANGUAGE_KINDS:
         return model.model_copy(update={"footprint": None})
 

@@ -98,13 +98,16 @@ def _depth(config: Config) -> int:
 
 def _layer_counts(config: Config) -> tuple[int, int]:
     """Count the layers that have attention, and those that have a state."""
+    depth = _depth(config)
+    if _size(config, "mamba_d_ssm"):
+        # Falcon-H1 has both in each layer.
+        return depth, depth
     for key in ("layer_types", *_ONE_PART_KEYS):
         kinds = configs.setting(config, key)
         if kinds and isinstance(kinds, list | str):
             attention_layers = sum(kind in _ATTENTION_KINDS for kind in kinds)
             return attention_layers, sum(kind in _STATE_KINDS for kind in kinds)
 
-    depth = _depth(config)
     places = configs.setting(config, "full_attn_idxs") or configs.setting(config, "attn_layer_indices")
     if isinstance(places, list):
         attention_layers = min(len(places), depth)
@@ -190,7 +193,9 @@ def _linear_attention_widths(config: Config) -> tuple[int, int]:
 
 def _mamba_width(config: Config) -> int:
     by_heads = _size(config, "mamba_num_heads") * _size(config, "mamba_head_dim")
-    return by_heads or _width(config) * _size(config, "mamba_expand", "expand")
+    return (
+        _size(config, "mamba_d_ssm") or by_heads or _width(config) * _size(config, "mamba_expand", "expand")
+    )
 
 
 def _feed_forward_matrices(config: Config) -> list[Matrices]:

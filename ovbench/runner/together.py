@@ -66,7 +66,7 @@ def _can_be_together(cases: Sequence[PreparedCase], free_bytes: int, share: floa
 
 
 def _main_memory_bytes(prepared: PreparedCase) -> float:
-    """Estimate a worker's peak. What another device takes of main memory is unknown, so it counts as a CPU."""
+    """Estimate a worker's peak. Another device counts as a CPU, since its use of main memory is unknown."""
     case = prepared.case
     speculation = case.speculation and case.speculation.model_copy(update={"draft_device": None})
     on_cpu = case.model_copy(update={"device": "CPU", "speculation": speculation})

@@ -69,7 +69,7 @@ def test_an_mtp_head_counts_in_size_and_memory_only_where_it_drafts(tmp_path):
     model = inspect_ir(vision_ir(tmp_path / "m"), "m")
     plain = Case(label="m", model=model)
     drafting = Case(label="m", model=model, speculation=Speculation(tokens=3, draft=model.as_draft()))
-    demand = Demand(shapes=(Shape(input_tokens=8, new_tokens=8),))
+    demand = Demand(shapes=(Shape(input_tokens=128, new_tokens=8),))
     assert [case.size_mb for case in (plain, drafting)] == [6, 8]
     assert [memory_needs(case, demand)["CPU"].weights_bytes / MIB for case in (plain, drafting)] == [6, 8]
 

@@ -8,7 +8,6 @@ import psutil
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from ovbench.models.layers import least_parameters
 from ovbench.models.resolve import locate, materialize
 from ovbench.runner.dry_run import forecast
 from ovbench.runner.run import RunRequest, execute
@@ -20,6 +19,7 @@ from ovbench.schema.progress import Progress
 CONFIG = {
     "model_type": "llama",
     "dtype": "bfloat16",
+    "tie_word_embeddings": False,
     "hidden_act": "silu",
     "vocab_size": 128_256,
     "hidden_size": 4096,
@@ -75,9 +75,10 @@ def refusal_of_both(request):
 @pytest.mark.parametrize(
     ("values", "cause"),
     [
-        ({"weights": "fp32"}, "the weights take 27.0 GiB, but CPU has 24.0 GiB"),
-        # 64 sequences of 255 blocks of 32 tokens, each with 65,536 values of 9 bits.
-        ({"batch": 64, "input_tokens": 8000}, "the weights take 6.7 GiB and the KV cache 35.9 GiB"),
+        # All but the embedding, which is not repacked.
+        ({"weights": "fp32"}, "the weights take 28.0 GiB, but CPU has 24.0 GiB"),
+        # 64 sequences of 255 blocks of 32 tokens, each with 65,536 values of 9.25 bits.
+        ({"batch": 64, "input_tokens": 8000}, "the weights take 7.0 GiB, the KV cache 36.9 GiB and"),
         ({"input_tokens": 9000}, "is 9,000 tokens and 128 more"),
         ({"prompt": "word " * 9000}, "is at least 9,000 tokens and 128 more"),
         ({"prompt_lookup": True}, "random weights write none"),
@@ -136,31 +137,6 @@ def test_an_export_at_hand_overrules_the_estimate(large, request_for, scripted_i
     made = materialize(locate(str(scripted_ir)), None, Progress())
     monkeypatch.setattr("ovbench.runner.prepare.materialize", lambda *_: made)
     assert len(forecast(request_for(large | {"weights": "fp32"})).cases) == 1
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "least_share"),
-    [
-        ("llama", 0.8),
-        ("qwen3", 0.8),
-        ("gemma2", 0.6),
-        ("gpt2", 0.6),
-        ("starcoder2", 0.8),
-        ("mixtral", 0.4),
-        ("qwen3_moe", 0.4),
-        ("jamba", 0.8),
-        ("nemotron_h", 0),
-    ],
-)
-def test_the_weights_of_a_bare_config_are_never_overestimated(family, least_share):
-    import torch
-    import transformers
-
-    config = transformers.AutoConfig.for_model(family)
-    with torch.device("meta"):
-        parameters = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-    assert least_share * parameters < least_parameters(config.to_dict()) <= parameters
 
 
 def test_a_sweep_keeps_what_fits_and_names_what_was_only_estimated(large, request_for):

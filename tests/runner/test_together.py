@@ -27,8 +27,10 @@ def sizes(cases, free_gib=1000, share=1):
 
 def test_as_many_as_fit_are_loaded_together():
     cases = [prepared(size_bytes=GIB)] * 5
-    assert sizes(cases, 7) == [2, 2, 1]
-    assert sizes(cases, 14, share=0.5) == [2, 2, 1]
+    # Each worker holds the mapped file, the repacked weights and the runtime: 2.16 GiB.
+    assert sizes(cases, 6.5) == [3, 2]
+    assert sizes(cases, 6.4) == [2, 2, 1]
+    assert sizes(cases, 12.8, share=0.5) == [2, 2, 1]
     assert sizes(cases, 2) == [1] * 5
     assert sizes(cases * 2) == [8, 2]
 
@@ -37,6 +39,10 @@ def test_a_gpu_holds_only_what_fits_its_own_memory():
     for device in ("GPU", "AUTO"):
         assert sizes([prepared(device=device, size_bytes=GIB)] * 3) == [2, 1]
         assert sizes([prepared(device=device, size_bytes=GIB)] * 3, share=0.5) == [1, 1, 1]
+
+
+def test_a_worker_for_a_gpu_takes_main_memory_too():
+    assert sizes([prepared(device="GPU", size_bytes=GIB)] * 2, free_gib=4) == [1, 1]
 
 
 def test_two_models_of_one_server_do_not_take_turns():

@@ -15,7 +15,7 @@ from ovbench.models.gguf.header import Header, Tensor, UnreadableGgufError, read
 from ovbench.models.source import display_name, part_names
 from ovbench.schema.base import content_id
 from ovbench.schema.errors import BrokenModelError, InputError, UnsupportedGgufError
-from ovbench.schema.model import CacheLayout, Footprint, ModelInfo
+from ovbench.schema.model import SMALL_MATRIX_WEIGHTS, CacheLayout, Footprint, ModelInfo
 from ovbench.schema.text import excerpt, shell_line
 
 T = TypeVar("T")
@@ -115,10 +115,12 @@ class Gguf:
             # The embedding is then not the output head too, and a token reads only one row of it.
             bytes_per_token -= sizes.get("token_embd.weight", 0)
         expert_count = self.get(".expert_count", int) or 1
+        small_matrices = [tensor for tensor in self.layer_weights() if tensor.elements < SMALL_MATRIX_WEIGHTS]
         return Footprint(
             bytes_per_token=bytes_per_token,
             layer_parameters=sum(tensor.elements for tensor in self.layer_weights()),
             has_experts=expert_count > 1,
+            small_matrix_bytes=sum(tensor.size_bytes or 0 for tensor in small_matrices),
         )
 
     def cache_layout(self) -> CacheLayout:

@@ -38,12 +38,16 @@ def weights_need(model: ModelInfo, device: str) -> MemoryNeed:
     if device != "CPU":
         return MemoryNeed(weights_bytes=stored_bytes / 2 if model.weights == "fp32" else stored_bytes)
     footprint = model.footprint
-    if footprint is None:
-        return MemoryNeed(weights_bytes=stored_bytes, mapped_bytes=stored_bytes)
-    # Of an embedding that is not the head too, only the rows of the tokens are ever read.
-    read_bytes = footprint.bytes_per_token if model.kind == "text" else stored_bytes
-    repacked_bytes = read_bytes + _ADDED_BYTES_PER_GROUP_SCALE * footprint.group_scales
-    return MemoryNeed(weights_bytes=repacked_bytes, mapped_bytes=read_bytes)
+    read_bytes = stored_bytes
+    if footprint and model.kind == "text":
+        # Of an embedding that is not the head too, only the rows of the tokens are ever read.
+        read_bytes = footprint.bytes_per_token
+    if model.format == "gguf":
+        # GenAI does not map such a file. It reads all of it into memory, and widens f16 to f32.
+        widening = 2 if model.weights == "f16" else 1
+        return MemoryNeed(weights_bytes=widening * (stored_bytes + read_bytes))
+    scale_bytes = _ADDED_BYTES_PER_GROUP_SCALE * footprint.group_scales if footprint else 0
+    return MemoryNeed(weights_bytes=read_bytes + scale_bytes, mapped_bytes=read_bytes)
 
 
 def kv_bytes_per_token(case: Case, model: ModelInfo, device: str) -> float:

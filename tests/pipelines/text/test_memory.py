@@ -25,7 +25,11 @@ from tests.builders import case, workload
 GIB = 2**30
 # Llama 3 8B: 32 layers of 8 heads of 128, twice.
 LLAMA = ModelInfo(
-    source="m", name="m", weights="int8", size_bytes=8 * GIB, cache_layout=CacheLayout(values_per_token=2**16)
+    source="m",
+    name="m",
+    weights="int8",
+    size_bytes=8 * GIB,
+    cache_layout=CacheLayout(values_per_token=2**16, head_size=128),
 )
 # With its spare block, each sequence has 1,024 tokens on a CPU.
 DEMAND = Demand(shapes=[Shape(batch=16, input_tokens=900, new_tokens=92)])
@@ -38,18 +42,20 @@ def info(path):
 
 def test_ir_and_gguf_tell_what_a_token_takes(tiny_ir, tiny_gguf):
     values = 2 * 2 * 2 * 16
-    assert info(tiny_ir).cache_layout == CacheLayout(values_per_token=values)
-    assert info(tiny_gguf).cache_layout == CacheLayout(values_per_token=values, precision="f16")
+    assert info(tiny_ir).cache_layout == CacheLayout(values_per_token=values, head_size=16)
+    assert info(tiny_gguf).cache_layout == CacheLayout(values_per_token=values, head_size=16, precision="f16")
 
 
 @pytest.mark.parametrize(
     ("settings", "cache_gib"),
     [
-        ({}, 9 / 8),
+        # A key takes 10 bits with its scales, and a value 8.5.
+        ({}, 9.25 / 8),
+        ({"properties": {"EXECUTION_MODE_HINT": "ACCURACY"}}, 4),
         ({"properties": {"KV_CACHE_PRECISION": "f16"}}, 2),
         ({"properties": {"KEY_CACHE_PRECISION": "f32", "VALUE_CACHE_PRECISION": "f16"}}, 3),
-        ({"prefix_cache": True}, 9 / 4),
-        ({"properties": {"kv_cache_tokens": 2**17}}, 9),
+        ({"prefix_cache": True}, 9.25 / 4),
+        ({"properties": {"kv_cache_tokens": 2**17}}, 9.25),
         ({"scheduler_config": Scheduler(cache_size=5)}, 5),
     ],
 )
@@ -71,8 +77,9 @@ def test_a_draft_model_counts_on_its_own_device():
 @pytest.mark.parametrize(
     ("device", "available_gib", "fits"),
     [
-        ("CPU", 9.2, True),
-        ("CPU", 9.1, False),
+        # 8 GiB of weights, 1.16 of cache and 0.16 for the runtime. The mapped file need not fit as well.
+        ("CPU", 9.35, True),
+        ("CPU", 9.3, False),
         ("GPU.0", 64, False),
         ("GPU.1", 4, True),
         ("AUTO", 4, True),
