@@ -34,6 +34,8 @@ _SCHEDULER_STEP_TOKENS = 256
 """The most tokens in one step, by the default of GenAI's SchedulerConfig."""
 # For a step of so many tokens, oneDNN has other kernels, for which a CPU repacks small matrices once more.
 _SMALL_STEP_TOKENS = range(7, 81)
+# Most matrices in f32 are repacked only once. "f16" is a GGUF file's, which GenAI widens.
+_HELD_AS_F32 = ("fp32", "f16")
 _BYTES_PER_ACTIVATION = 4
 
 
@@ -203,7 +205,7 @@ def _need_to_generate(
     if device != "CPU":
         return MemoryNeed(cache_bytes=blocks_bytes)
     second_copy_bytes = 0
-    if model.footprint and _has_small_steps(case, demand):
+    if model.footprint and model.weights not in _HELD_AS_F32 and _has_small_steps(case, demand):
         second_copy_bytes = model.footprint.small_matrix_bytes
     activation_bytes = [_activation_bytes(case, demand, model, shape) for shape in demand.shapes]
     return MemoryNeed(
