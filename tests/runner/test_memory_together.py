@@ -14,7 +14,7 @@ from ovbench.schema.plan import parse_plan
 
 @pytest.fixture
 def compare(scripted_ir, scripted_runtime, tmp_path, monkeypatch):
-    """The cache of 4,096 sequences takes 1.1 GiB as u8, and 4 GiB as f32."""
+    """The cache of 4,096 sequences takes 1.4 GiB as u8, and 4 GiB as f32."""
 
     def compare(available_gib, **values):
         memory = SimpleNamespace(available=available_gib * 2**30, total=2**40)

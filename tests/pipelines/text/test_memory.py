@@ -103,8 +103,8 @@ def plan(tiny_ir, monkeypatch):
 
 
 def test_a_run_is_refused_with_the_figures(plan, scripted_runtime, tmp_path):
-    cause = "for 4,096 sequences of 2,001 tokens, the weights take 3 MiB and the KV cache 1.1 GiB, but CPU"
-    with pytest.raises(InputError, match=f"{cause} has 256 MiB of memory available"):
+    sizes = "the weights take 3 MiB, the KV cache 1.4 GiB and the runtime with its activations 210 MiB"
+    with pytest.raises(InputError, match=f"4,096 sequences of 2,001 tokens, {sizes}, but CPU has 256 MiB of"):
         execute(RunRequest(plan(batch=4096), out=tmp_path / "out", runtime=scripted_runtime))
 
 

@@ -33,11 +33,15 @@ def demand_for(input_tokens, batch=1, beams=1, **fields):
     [
         (SMOL_360M, "int8", 128, 1, {}, 901),
         (SMOL_360M, "int4", 128, 1, {}, 669),
+        (SMOL_1_7B, "int8", 128, 1, {}, 3516),
         (SMOL_1_7B, "int4", 128, 1, {}, 2128),
+        (SMOL_3B, "int8", 128, 1, {}, 6166),
         (SMOL_3B, "int4", 128, 1, {}, 3745),
         (SMOL_135M, "fp32", 128, 1, {}, 1215),
         (SMOL_135M, "fp16", 128, 1, {}, 704),
         # A short prompt has the small matrices repacked a second time, but few of those in fp32.
+        (SMOL_360M, "int4", 40, 1, {}, 812),
+        (SMOL_360M, "int4", 96, 8, {"KV_CACHE_PRECISION": "f16"}, 906),
         (SMOL_135M, "int8", 40, 1, {}, 556),
         (SMOL_135M, "fp16", 40, 1, {}, 903),
         (SMOL_135M, "fp32", 40, 1, {}, 1312),
@@ -75,7 +79,7 @@ def test_a_block_has_the_runtimes_size(precision, head_size, key_block_bytes, va
 
 
 def test_the_mapped_file_need_not_fit_but_all_the_rest_must():
-    """With the file's pages dropped, this worker went on generating in 2,127 of its 3,745 MiB."""
+    """This worker held 2,127 MiB beside the file's pages, and went on generating when those were dropped."""
     case = case_of(SMOL_3B, "int4")
 
     def refusal(available_mb):
