@@ -15,7 +15,7 @@ from ovbench.models.gguf.header import Header, Tensor, UnreadableGgufError, read
 from ovbench.models.source import display_name, part_names
 from ovbench.schema.base import content_id
 from ovbench.schema.errors import BrokenModelError, InputError, UnsupportedGgufError
-from ovbench.schema.model import CacheLayout, Footprint, ModelInfo
+from ovbench.schema.model import SMALL_MATRIX_WEIGHTS, CacheLayout, Footprint, ModelInfo
 from ovbench.schema.text import excerpt, shell_line
 
 T = TypeVar("T")
@@ -115,10 +115,12 @@ class Gguf:
             # The embedding is then not the output head too, and a token reads only one row of it.
             bytes_per_token -= sizes.get("token_embd.weight", 0)
         expert_count = self.get(".expert_count", int) or 1
+        small_matrices = [tensor for tensor in self.layer_weights() if tensor.elements < SMALL_MATRIX_WEIGHTS]
         return Footprint(
             bytes_per_token=bytes_per_token,
             layer_parameters=sum(tensor.elements for tensor in self.layer_weights()),
             has_experts=expert_count > 1,
+            small_matrix_bytes=sum(tensor.size_bytes or 0 for tensor in small_matrices),
         )
 
     def cache_layout(self) -> CacheLayout:
@@ -129,7 +131,13 @@ class Gguf:
                 values_per_token += tensor.shape[0]
         # GenAI asks for an f16 cache where the file's type is F32 or F16.
         precision = "f16" if self.get("general.file_type", int) in _UNQUANTIZED_FILE_TYPES else None
-        return CacheLayout(values_per_token=values_per_token, precision=precision)
+        heads = self.get(".attention.head_count", int) or 0
+        head_size = self.get(".attention.value_length", int)
+        if not head_size and heads > 0:
+            head_size = (self.get(".embedding_length", int) or 0) // heads
+        return CacheLayout(
+            values_per_token=values_per_token, head_size=head_size or None, precision=precision
+        )
 
     def weights(self) -> str | None:
         """Name the type that holds most of the layers' weights, as in "q8_0", or return None without layers.
