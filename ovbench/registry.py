@@ -40,7 +40,7 @@ COMMANDS = {
 """The place of each command of the core."""
 HELP_GROUPS = {
     "Main commands": ("run", "compare", "doctor", "report"),
-    "Further questions": ("sweep", "quality", "tune", "profile", "load", "history", "chat"),
+    "Further questions": ("sweep", "quality", "tune", "profile", "estimate", "load", "history", "chat"),
     "Models, machines and results": ("export", "cache", "devices", "fleet", "list"),
     "Other commands": ("llm-bench", "completion"),
 }
@@ -62,6 +62,7 @@ FEATURES = {
     "sustained": Feature(part="report", when="duration", offers={"sustaining": "run:Sustained"}),
     "cold_start": Feature(part="report", when="workloads"),
     "tune": Feature("tune", part="report", when="tuning"),
+    "estimate": Feature("estimate"),
     "doctor": Feature("doctor", offers={"doctor": "api:doctor"}),
     "chat": Feature("chat"),
     "devices": Feature("devices", part="report", when="workloads"),

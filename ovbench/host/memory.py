@@ -1,8 +1,9 @@
-"""Find how much memory a new process can get, also inside a container.
+"""Find how much memory a new process can get, also inside a container, and how large the caches are.
 
 A container's limit is set by a control group (cgroup) of Linux, which has two versions with different files.
 """
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -41,6 +42,25 @@ _VERSION_2 = _Controller(
 def available_bytes() -> int:
     """Return what the system can give without swapping, or less where a control group sets a limit."""
     return min([psutil.virtual_memory().available, *_room_in_groups()])
+
+
+def last_level_cache_bytes() -> int | None:
+    """Return the size of all the processor's last-level caches together.
+
+    Return None if /sys lists no cache, which is always so outside Linux.
+    """
+    # A shared cache is listed under each of its cores. Keying it by that list of cores counts it only once.
+    sizes_by_level: dict[int, dict[str, int]] = {}
+    for folder in Path("/sys/devices/system/cpu").glob("cpu*/cache/index*"):
+        with contextlib.suppress(OSError, ValueError):
+            level = int((folder / "level").read_text())
+            cores = (folder / "shared_cpu_list").read_text().strip()
+            size_kib = int((folder / "size").read_text().strip().removesuffix("K"))
+            sizes_by_level.setdefault(level, {})[cores] = 1024 * size_kib
+    if not sizes_by_level:
+        return None
+    last_level_sizes = sizes_by_level[max(sizes_by_level)]
+    return sum(last_level_sizes.values()) or None
 
 
 def _room_in_groups() -> Iterator[int]:

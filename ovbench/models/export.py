@@ -118,7 +118,7 @@ def _check_recipe_and_exporter(source: Source, recipe: Recipe) -> None:
 
 def _require_room(source: Source, recipe: Recipe) -> None:
     """Refuse an export for which the disk has too little room, counting its download too."""
-    room = Need("the export", cache_root(), _working_bytes(source, recipe), MOVE_CACHE)
+    room = Need("the export", cache_root(), working_bytes(source, recipe), MOVE_CACHE)
     if source.folder:
         require_space(room)
     else:
@@ -226,6 +226,8 @@ def _lookup_names(source: Source) -> tuple[str, ...]:
     They are the Hub id, or a folder's name and the id in its config. The request's hash depends on all of
     these, so a cached export never has the settings for another name.
     """
+    if source.cut_from:
+        return _lookup_names(source.cut_from)
     if not source.folder:
         return (str(source.hub_id),)
     name = display_name(str(source.folder.resolve()))
@@ -233,7 +235,7 @@ def _lookup_names(source: Source) -> tuple[str, ...]:
     return (name, saved_from) if isinstance(saved_from, str) else (name,)
 
 
-def _working_bytes(source: Source, recipe: Recipe) -> int:
+def working_bytes(source: Source, recipe: Recipe) -> int:
     """Return an upper estimate of the disk space that an export takes while it runs."""
     result_bytes = export_size(source, recipe).size_bytes
     temporary_bytes = 0

@@ -11,6 +11,7 @@ from ovbench.models import config as configs
 from ovbench.models.config import Config
 from ovbench.schema.model import BYTES_PER_STATE_VALUE, CacheLayout
 
+DEPTH_KEYS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
 _ATTENTION_KINDS = ("full_attention", "sliding_attention", "chunked_attention", "attention", "*")
 _STATE_KINDS = ("linear_attention", "mamba", "conv", "M")
 # In these hybrids a feed-forward part is a layer of its own, with neither attention nor a state.
@@ -93,7 +94,7 @@ def _width(config: Config) -> int:
 
 
 def _depth(config: Config) -> int:
-    return _size(config, "num_hidden_layers", "num_layers", "n_layer", "n_layers")
+    return _size(config, *DEPTH_KEYS)
 
 
 def _layer_counts(config: Config) -> tuple[int, int]:

@@ -82,6 +82,8 @@ class Source:
     """For an IR on the Hub, the format that most of its weights have, such as "int4"."""
     head: Head | None = None
     """The kind of draft head that this is. None means a whole model."""
+    cut_from: "Source | None" = None
+    """The model of which this has only some layers. It is exported as that is, and cleared with it."""
 
     @property
     def runs_in_worker(self) -> bool:
@@ -122,6 +124,8 @@ class Source:
     @property
     def origin(self) -> str:
         """A hash of the place that the model comes from."""
+        if self.cut_from:
+            return self.cut_from.origin
         return origin_id(self.folder or self.hub_id or self.typed)
 
     def activations(self, *, has_fused_attention: bool = True) -> Activations | None:

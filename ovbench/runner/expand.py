@@ -165,7 +165,7 @@ def _local_cases(
             refuse_unusable_properties({device: settings_by_device[device] for device in present}, worker)
 
         for variant in _model_variants(plan, models, devices, expansion.sources):
-            model = _stand_in(expansion.sources[variant.typed], variant.recipe)
+            model = stand_in_for(expansion.sources[variant.typed], variant.recipe)
             drafts = _draft_models(plan, model, expansion)
             speculations = _speculations(plan, drafts, expansion.own_environment)
             combinations = itertools.product(
@@ -222,7 +222,8 @@ def _model_variants(
     return list(dict.fromkeys(variants))
 
 
-def _stand_in(source: Source, recipe: Recipe | None) -> ModelInfo:
+def stand_in_for(source: Source, recipe: Recipe | None) -> ModelInfo:
+    """Describe a model as far as that is known before it is made."""
     return ModelInfo(
         source=source.typed,
         name=source.name,
@@ -245,7 +246,7 @@ def _draft_models(plan: Plan, model: ModelInfo, expansion: Expansion) -> list[Mo
             drafts.append(model.model_copy(update={"name": MTP, "head": "mtp"}))
         else:
             source = expansion.sources[typed]
-            drafts.append(_stand_in(source, None).model_copy(update={"head": head_as_draft(source)}))
+            drafts.append(stand_in_for(source, None).model_copy(update={"head": head_as_draft(source)}))
     return drafts
 
 

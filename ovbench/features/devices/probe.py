@@ -5,11 +5,9 @@ uses. One token through a huge matrix is limited by memory, like decoding. Many 
 limited by arithmetic, like prefill.
 """
 
-import contextlib
 import math
 import time
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +15,7 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from ovbench.devices import kind_of
-from ovbench.host.memory import available_bytes
+from ovbench.host.memory import available_bytes, last_level_cache_bytes
 from ovbench.pipelines.genai.loading import core
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.machine import Limits
@@ -141,22 +139,3 @@ def _shortest_call_s(request: Any) -> float:
         request.infer(share_outputs=True)
         call_times_s.append(time.perf_counter() - started)
     return min(call_times_s)
-
-
-def last_level_cache_bytes() -> int | None:
-    """Return the size of all the processor's last-level caches together.
-
-    Return None if /sys lists no cache, which is always so outside Linux.
-    """
-    # A shared cache is listed under each of its cores. Keying it by that list of cores counts it only once.
-    sizes_by_level: dict[int, dict[str, int]] = {}
-    for folder in Path("/sys/devices/system/cpu").glob("cpu*/cache/index*"):
-        with contextlib.suppress(OSError, ValueError):
-            level = int((folder / "level").read_text())
-            cores = (folder / "shared_cpu_list").read_text().strip()
-            size_kib = int((folder / "size").read_text().strip().removesuffix("K"))
-            sizes_by_level.setdefault(level, {})[cores] = 1024 * size_kib
-    if not sizes_by_level:
-        return None
-    last_level_sizes = sizes_by_level[max(sizes_by_level)]
-    return sum(last_level_sizes.values()) or None

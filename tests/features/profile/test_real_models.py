@@ -121,5 +121,5 @@ def test_a_case_that_fails_with_counters_costs_only_its_own_profile(check_ir, tm
     assert main(["profile", str(check_ir), "--input-tokens", "40", *words]) == 1
     printed = json.loads(capsys.readouterr().out)
     assert {one["case"] for one in printed["operators"]} == {printed["rows"][0]["case"]}
-    assert printed["findings"][0]["message"].startswith('1 trial of "in40"')
+    assert printed["findings"][0]["message"].startswith('model SDPA: 1 trial of "in40"')
     assert printed["findings"][0]["evidence"]["stage"] == "profile"
