@@ -93,7 +93,7 @@ def _contents(record: "RunRecord") -> str:
     formats = dict.fromkeys(case.model.weights or "" for case in cases)
     # `labels` is one text, so this looks for a substring, and also drops an unknown format ("").
     unnamed = [weights for weights in formats if weights not in labels]
-    text = labels
+    text = f"a profile of {labels}" if record.is_profile else labels
     if unnamed:
         text += f" in {listed(unnamed, _MOST_NAMED)}"
     if len(cases) > 1:

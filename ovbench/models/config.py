@@ -36,6 +36,8 @@ TRANSFORMER_SETTINGS = tuple(
 """The names of one file. The first is usual, and early releases of sentence-transformers wrote the others."""
 EMBEDDER_FILES = (POOLING, MODULES, PROMPTS, *TRANSFORMER_SETTINGS)
 """The files that sentence-transformers adds to a model."""
+VOCABULARY_KEYS = ("vocab_size", "padded_vocab_size")
+WIDTH_KEYS = ("hidden_size", "n_embd", "d_model")
 
 _CONTEXT_KEYS = (
     "max_position_embeddings",
@@ -109,11 +111,11 @@ def _is_plausible_number(value: object) -> bool:
 
 
 def vocab_size(config: Config) -> int | None:
-    return positive_int(config, ("vocab_size", "padded_vocab_size"))
+    return positive_int(config, VOCABULARY_KEYS)
 
 
 def hidden_size(config: Config) -> int | None:
-    return positive_int(config, ("hidden_size", "n_embd", "d_model"))
+    return positive_int(config, WIDTH_KEYS)
 
 
 def has_experts(config: Config) -> bool:

@@ -20,6 +20,7 @@ from ovbench.models.disk import MOVE_CACHE, Need, cache_root, free_bytes, is_dis
 from ovbench.models.export_size import export_size
 from ovbench.models.inspect import weight_format
 from ovbench.models.ir_checks import check_ir
+from ovbench.models.layers import expert_parameters
 from ovbench.models.recipe import (
     MANIFEST,
     PRESET,
@@ -242,6 +243,8 @@ def working_bytes(source: Source, recipe: Recipe) -> int:
     if has_quantized_weights(recipe):
         # The result is made from an uncompressed IR, and both are on the disk at once.
         temporary_bytes += source.weight_bytes
+        # That IR has the experts in f32, which is two bytes more than a checkpoint has.
+        temporary_bytes += 2 * expert_parameters(source.config)
     if recipe.random_weights:
         # Random weights are first written as a Hugging Face checkpoint.
         temporary_bytes += source.weight_bytes

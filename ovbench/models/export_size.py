@@ -71,18 +71,20 @@ def _count_parameters(source: Source, by_config: int) -> _Parameters:
     The checkpoint's own count decides, since it also has what the config's arithmetic does not know.
     """
     table = layers.table_parameters(source.config)
-    beside_embedding = source.parameters - table
+    layer_table = layers.layer_table_parameters(source.config)
+    beside_embedding = source.parameters - table - layer_table
     is_tied = configs.setting(source.config, "tie_word_embeddings")
     if source.kind == "vision":
         rest = max(0, beside_embedding - table if is_tied is False else beside_embedding)
         in_layers = min(rest, by_config or rest)
         # Its embedding is in a graph of its own, even where it is the head too.
-        return _Parameters(in_layers, table, others=table + rest - in_layers)
+        return _Parameters(in_layers, table, others=table + layer_table + rest - in_layers)
     stores_head = is_tied is False or beside_embedding - by_config > table / 2
     if not stores_head:
-        return _Parameters(max(0, beside_embedding), table, others=0)
+        return _Parameters(max(0, beside_embedding), table, others=layer_table)
     # Some checkpoints store a tied head a second time, and the export then keeps only one.
-    return _Parameters(max(0, beside_embedding - table), table, others=0 if is_tied else table)
+    embedding = 0 if is_tied else table
+    return _Parameters(max(0, beside_embedding - table), table, others=embedding + layer_table)
 
 
 def _groups_per_weight(recipe: Recipe, matrices: Sequence[Matrices]) -> float:

@@ -5,18 +5,26 @@ A hybrid model has attention in some layers, and in the others a state of a fixe
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ovbench.models import config as configs
 from ovbench.models.config import Config
 from ovbench.schema.model import BYTES_PER_STATE_VALUE, CacheLayout
 
 DEPTH_KEYS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
+HEAD_KEYS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
 _ATTENTION_KINDS = ("full_attention", "sliding_attention", "chunked_attention", "attention", "*")
 _STATE_KINDS = ("linear_attention", "mamba", "conv", "M")
 # In these hybrids a feed-forward part is a layer of its own, with neither attention nor a state.
 _ONE_PART_KEYS = ("hybrid_override_pattern", "layers_block_type")
-_ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "activation_function", "activation")
+_DENSE_KINDS = ("mlp", "-")
+_SPARSE_KINDS = ("moe", "E")
+_SHARED_EXPERT_KEYS = (
+    "shared_expert_intermediate_size",
+    "shared_intermediate_size",
+    "moe_shared_expert_intermediate_size",
+)
+_ACTIVATION_KEYS = ("hidden_act", "mlp_hidden_act", "hidden_activation", "activation_function", "activation")
 
 
 @dataclass(frozen=True)
@@ -43,16 +51,25 @@ class _Heads:
     key_size: int
     value_size: int
 
+    @property
+    def values_per_token(self) -> int:
+        return self.keys * (self.key_size + self.value_size)
+
 
 def least_parameters(config: Config) -> int:
     """Count the weights of the layers, the embedding and the output head, as far as the config tells."""
     # transformers may leave the key out where the embedding is the output head too.
     tables = 2 if configs.setting(config, "tie_word_embeddings") is False else 1
-    return tables * table_parameters(config) + parameters_of(layer_matrices(config))
+    in_tables = tables * table_parameters(config) + layer_table_parameters(config)
+    return in_tables + parameters_of(layer_matrices(config))
 
 
 def parameters_of(matrices: Sequence[Matrices]) -> int:
     return sum(group.parameters for group in matrices)
+
+
+def expert_parameters(config: Config) -> int:
+    return parameters_of([group for group in layer_matrices(config) if group.are_experts])
 
 
 def table_parameters(config: Config) -> int:
@@ -60,12 +77,20 @@ def table_parameters(config: Config) -> int:
     return _width(config) * (configs.vocab_size(config) or 0)
 
 
+def layer_table_parameters(config: Config) -> int:
+    """Count the weights of a second embedding with a part for each layer, as Gemma 3n and 4 have."""
+    return (
+        _size(config, "vocab_size_per_layer_input")
+        * _size(config, "hidden_size_per_layer_input")
+        * _depth(config)
+    )
+
+
 def layer_matrices(config: Config) -> list[Matrices]:
     """List the weight matrices of all layers."""
     attention_layers, state_layers = _layer_counts(config)
     matrices = _attention_matrices(config, attention_layers) + _state_matrices(config, state_layers)
-    if not any(configs.setting(config, key) for key in _ONE_PART_KEYS):
-        matrices += _feed_forward_matrices(config)
+    matrices += _feed_forward_matrices(config)
     return [group for group in matrices if group.parameters]
 
 
@@ -75,10 +100,12 @@ def cache_layout(config: Config) -> CacheLayout | None:
     heads = _heads(config)
     if heads is None or not attention_layers:
         return None
-    # These layers read the keys and values of an earlier one.
+    # These layers, the last ones, read the keys and values of an earlier one.
     attention_layers = max(1, attention_layers - _size(config, "num_kv_shared_layers"))
+    other_heads = [own for index, own in _other_heads(config, heads).items() if index < attention_layers]
+    usual_values = (attention_layers - len(other_heads)) * heads.values_per_token
     return CacheLayout(
-        values_per_token=attention_layers * heads.keys * (heads.key_size + heads.value_size),
+        values_per_token=usual_values + sum(own.values_per_token for own in other_heads),
         head_size=heads.value_size,
         state_bytes=BYTES_PER_STATE_VALUE * state_layers * _state_values(config),
         needs_prefix_cache=bool(state_layers) and configs.has_mamba_layers(config),
@@ -122,7 +149,7 @@ def _layer_counts(config: Config) -> tuple[int, int]:
 
 
 def _heads(config: Config) -> _Heads | None:
-    queries = _size(config, "num_attention_heads", "n_head", "n_heads")
+    queries = _size(config, *HEAD_KEYS)
     if not queries or _width(config) < queries:
         return None
     head_size = _size(config, "head_dim", "kv_channels") or _width(config) // queries
@@ -134,6 +161,32 @@ def _heads(config: Config) -> _Heads | None:
     if configs.setting(config, "multi_query") and not configs.setting(config, "new_decoder_architecture"):
         keys = 1
     return _Heads(queries, keys, head_size, head_size)
+
+
+def _other_heads(config: Config, usual: _Heads) -> dict[int, _Heads]:
+    """Return by their index the layers whose heads have other sizes, as Gemma 4's global layers do."""
+    settings_by_layer: dict[int, Config] = {}
+    kinds = configs.setting(config, "layer_types")
+    if _size(config, "global_head_dim") and isinstance(kinds, list):
+        of_global_layers = {"head_dim": _size(config, "global_head_dim")}
+        if configs.setting(config, "attention_k_eq_v"):
+            of_global_layers["num_key_value_heads"] = _size(config, "num_global_key_value_heads")
+        settings_by_layer = {
+            index: of_global_layers for index, kind in enumerate(kinds) if kind == "full_attention"
+        }
+    # transformers saves the same in this form.
+    by_number = configs.setting(config, "per_layer_config")
+    if isinstance(by_number, dict):
+        for number, settings in by_number.items():
+            if number.isdecimal() and isinstance(settings, dict):
+                settings_by_layer[int(number)] = settings
+
+    heads_by_layer = {}
+    for index, settings in settings_by_layer.items():
+        size = _size(settings, "head_dim") or usual.key_size
+        keys = _size(settings, "num_key_value_heads") or usual.keys
+        heads_by_layer[index] = replace(usual, keys=keys, key_size=size, value_size=size)
+    return heads_by_layer
 
 
 def _attention_matrices(config: Config, layers: int) -> list[Matrices]:
@@ -205,7 +258,8 @@ def _feed_forward_matrices(config: Config) -> list[Matrices]:
     inner_width = stated_width or 4 * width
     if configs.setting(config, "block_auto_adjust_ff_dim"):
         inner_width = 2 * inner_width // 3
-    inward = 2 if stated_width and _is_gated(config) else 1
+    is_width_stated = stated_width or _size(config, "moe_intermediate_size")
+    inward = 2 if is_width_stated and _is_gated(config) else 1
 
     def feed_forward(count: int, inner: int, *, are_experts: bool = False) -> list[Matrices]:
         return [
@@ -213,12 +267,12 @@ def _feed_forward_matrices(config: Config) -> list[Matrices]:
             Matrices(count, inner, width, are_experts),
         ]
 
-    sparse_layers = _layers_with_experts(config)
+    dense_layers, sparse_layers = _feed_forward_counts(config)
     expert_width = _size(config, "moe_intermediate_size") or inner_width
-    shared_width = _size(config, "shared_expert_intermediate_size", "shared_intermediate_size")
+    shared_width = _size(config, *_SHARED_EXPERT_KEYS)
     shared_width = shared_width or expert_width * _size(config, "n_shared_experts")
     return [
-        *feed_forward(_depth(config) - sparse_layers, inner_width),
+        *feed_forward(dense_layers, inner_width),
         *feed_forward(sparse_layers, shared_width),
         *feed_forward(sparse_layers * configs.expert_count(config), expert_width, are_experts=True),
     ]
@@ -229,6 +283,16 @@ def _is_gated(config: Config) -> bool:
     activation = "".join(str(configs.setting(config, key)) for key in _ACTIVATION_KEYS)
     is_plain = "gelu" in activation or "relu" in activation
     return not is_plain or "gemma" in str(configs.model_type(config))
+
+
+def _feed_forward_counts(config: Config) -> tuple[int, int]:
+    """Count the layers with a dense feed-forward part, and those with experts."""
+    for key in _ONE_PART_KEYS:
+        kinds = configs.setting(config, key)
+        if kinds and isinstance(kinds, list | str):
+            return sum(kind in _DENSE_KINDS for kind in kinds), sum(kind in _SPARSE_KINDS for kind in kinds)
+    sparse_layers = _layers_with_experts(config)
+    return _depth(config) - sparse_layers, sparse_layers
 
 
 def _layers_with_experts(config: Config) -> int:

@@ -167,6 +167,8 @@ class RunRecord(Frozen):
     model_findings: tuple[CaseFinding, ...] = ()
     """The findings from the checks of each model before anything was measured."""
     fleet: Fleet | None = None
+    is_profile: bool = False
+    """Whether `profile` made it. Its speeds are then brief ones, which only serve to check its operators."""
 
     @property
     def kind(self) -> Kind:
@@ -180,13 +182,13 @@ class RunRecord(Frozen):
     def is_resumable(self) -> bool:
         """Whether --resume can go on with this run."""
         # `chat` and `load` store no plan.
-        if self.plan is None:
+        if self.plan is None or self.is_profile:
             return False
-        # `compare` and `profile` have no --resume, since late trials would be unpaired.
+        # `compare` has no --resume, since late trials would be unpaired.
         # The stored command begins with the program's name.
         words = self.command or ()
-        is_paired = len(words) > 1 and words[1] in ("compare", "profile")
-        return not is_paired
+        is_compare = len(words) > 1 and words[1] == "compare"
+        return not is_compare
 
 
 @dataclass(frozen=True)
@@ -210,7 +212,7 @@ class Stored:
             "fleet": record.fleet is not None,
             "duration": bool(record.plan and record.plan.duration),
             "servers": any(case.model.format == "server" for case in record.cases.values()),
-            "operators": any(trial.payload.kind == "operators" for trial in self.trials),
+            "operators": record.is_profile or any(trial.phase == "profiled" for trial in self.trials),
             "imported": any(trial.payload.kind == "imported" for trial in self.trials),
         }
         return {word for word, is_held in has_content.items() if is_held}

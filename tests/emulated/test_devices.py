@@ -2,6 +2,8 @@
 
 import json
 import math
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -158,6 +160,19 @@ def test_an_npu_embeds_as_the_cpu_does(npu):
     assert [(row["batch"], row["input_tokens"]) for row in ran["rows"]] == [(1, 5), (1, 100)]
     assert all(row["execution_device"] == "NPU" and row["cosine_min"] > 0.999 for row in ran["rows"])
     assert any("one text at a time" in finding["message"] for finding in ran["findings"])
+
+
+def test_a_paged_cache_is_made_in_the_gpus_own_memory(gpu):
+    # The emulated GPU cannot run PagedAttention, so this part of its profile is tried by itself.
+    script = """
+import openvino as ov
+from ovbench.features.profile.stepping import zeros_on
+
+on_device = zeros_on(ov.Core(), "GPU", ov.Type.i8, [2, 3])
+print(on_device.get_device_name()[:3], on_device.get_element_type().get_type_name(), on_device.get_shape())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert done.stdout.split() == ["GPU", "i8", "[2,3]"], done.stderr
 
 
 def weights_of(profile):

@@ -68,6 +68,11 @@ SIZES = {"hidden_size": 64, "num_hidden_layers": 8, "num_attention_heads": 4, "n
         ({"multi_query": True}, 8 * 32),
         ({"layer_types": ["conv"] * 5 + ["sliding_attention"] * 2 + ["full_attention"]}, 3 * 2 * 32),
         ({"full_attention_interval": 4}, 2 * 2 * 32),
+        ({"layer_types": ["sliding_attention", "full_attention"] * 4, "global_head_dim": 32}, 4 * 2 * 96),
+        (
+            {"per_layer_config": {"03": {"head_dim": 32}, "07": {"head_dim": 32}}, "num_kv_shared_layers": 2},
+            7 * 2 * 32,
+        ),
         ({"hybrid_override_pattern": "M-M*-M-M"}, 2 * 32),
         ({"kv_lora_rank": 8, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 12}, 8 * 4 * 36),
     ],
@@ -100,10 +105,12 @@ def test_a_cache_that_the_config_does_not_tell_is_not_guessed(settings):
         ("gpt_oss", 0.99),
         ("deepseek_v3", 0.99),
         ("qwen3_next", 0.99),
+        ("qwen3_5_moe_text", 0.98),
+        ("gemma4_text", 0.97),
         ("lfm2", 0.99),
         ("jamba", 0.99),
         ("falcon_h1", 0.98),
-        ("nemotron_h", 0.6),
+        ("nemotron_h", 0.98),
     ],
 )
 def test_the_weights_of_a_bare_config_are_never_overestimated(family, least_share):

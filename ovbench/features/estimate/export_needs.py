@@ -8,7 +8,7 @@ from ovbench.models import config as configs
 from ovbench.models.estimate import check_download_or_export, is_ready_locally
 from ovbench.models.export import working_bytes
 from ovbench.models.export_size import export_size
-from ovbench.models.layers import table_parameters
+from ovbench.models.layers import expert_parameters, table_parameters
 from ovbench.models.recipe import has_quantized_weights
 from ovbench.models.source import Source
 from ovbench.pipelines.genai.memory import memory_text
@@ -20,6 +20,8 @@ _EXPORTER_BYTES = 1.1e9
 # NNCF holds the matrix that it is compressing twice in f32, beside the 16-bit original and the int8 result.
 _WORKING_BYTES_PER_WEIGHT = 8
 _MAPPED_BYTES_PER_WEIGHT = 2
+# The experts of a layer are copied into one tensor, and converted to f32.
+_BYTES_PER_EXPERT_WEIGHT = 6
 
 
 class ExportMemory(NamedTuple):
@@ -32,7 +34,8 @@ class ExportMemory(NamedTuple):
 def export_memory(source: Source, recipe: Recipe) -> ExportMemory:
     """Estimate the memory of an export. It holds its result, and maps the checkpoint or an IR as large."""
     result_bytes = export_size(source, recipe).size_bytes
-    least_bytes = _EXPORTER_BYTES + result_bytes
+    expert_bytes = _BYTES_PER_EXPERT_WEIGHT * expert_parameters(source.config)
+    least_bytes = _EXPORTER_BYTES + result_bytes + expert_bytes
     peak_bytes = least_bytes + source.weight_bytes
     if not has_quantized_weights(recipe):
         # The check that the result generates maps that too.

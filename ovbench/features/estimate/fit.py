@@ -55,7 +55,7 @@ def _with_real_weights(stand_in: Case, checkpoint: Source) -> Case:
     """Turn a case that is planned with random weights into the one that the user asks about."""
     assert stand_in.model.recipe
     recipe = stand_in.model.recipe.model_copy(update={"random_weights": False})
-    model = stand_in.model.model_copy(update={"recipe": recipe})
+    model = stand_in.model.model_copy(update={"recipe": recipe, "context_length": checkpoint.context_length})
     return stand_in.model_copy(update={"model": estimated_model(checkpoint, model)})
 
 

@@ -53,7 +53,7 @@ _NAMES_LAYERS = re.compile(r"_layers$|_layer_(ids|indices)$|_idxs$")
 
 def layer_kinds(config: Config) -> list[LayerKind]:
     """Return the kind of each layer. The list is empty for a config that cannot be cut."""
-    section = _language_section(config)
+    section = language_section(config)
     depth = _depth(section)
     if depth > _MOST_LAYERS or any(section.get(key) for key in _UNCUTTABLE_KEYS):
         return []
@@ -62,7 +62,7 @@ def layer_kinds(config: Config) -> list[LayerKind]:
 
 def cut_config(config: Config, layers: int) -> Config:
     """Return the config of a model that has only the first so many layers of this one."""
-    section = _language_section(config)
+    section = language_section(config)
     depth = _depth(section)
     cut_section = dict(section)
     for key, value in section.items():
@@ -74,13 +74,17 @@ def cut_config(config: Config, layers: int) -> Config:
             cut_section[key] = value[:layers]
         elif key == _BY_LAYER_KEY and isinstance(value, dict):
             cut_section[key] = {number: value[number] for number in value if _as_index(number) < layers}
+    return with_language_section(config, cut_section)
+
+
+def with_language_section(config: Config, section: Config) -> Config:
     for key in _SECTION_KEYS:
-        if config.get(key) is section:
-            return config | {key: cut_section}
-    return cut_section
+        if isinstance(config.get(key), dict):
+            return config | {key: section}
+    return section
 
 
-def _language_section(config: Config) -> Config:
+def language_section(config: Config) -> Config:
     """Return the part of a config that describes the language model."""
     for key in _SECTION_KEYS:
         section = config.get(key)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ovbench.features.estimate.layers import LayerKind, cut_config, layer_kinds
+from ovbench.models.config import Config
 from ovbench.models.resolve import fetch
 from ovbench.models.source import Source, copy_file, file_sizes
 from ovbench.schema.progress import Progress
@@ -99,8 +100,12 @@ def _cut_source(source: Source, layers: int) -> Source:
         # A step reads one row of the embedding, so the head's weights can serve as that. With a large
         # vocabulary, this spares the export up to half its work.
         config["tie_word_embeddings"] = True
+    return _probe_of(source, f"{source.name} cut to {counted(layers, 'layer')}", config)
+
+
+def _probe_of(source: Source, name: str, config: Config) -> Source:
     return Source(
-        f"{source.name} cut to {counted(layers, 'layer')}",
+        name,
         needs_export=True,
         config=config,
         files={},
@@ -113,15 +118,14 @@ def _cut_source(source: Source, layers: int) -> Source:
 def probe_sources(source: Source, depths: Depths | None) -> list[Source]:
     """Describe the probes of a model, the shallow one first. `source` must list no weight files."""
     if depths is None:
-        return [source]
+        return [_probe_of(source, f"{source.name} with all layers", source.config)]
     return [_cut_source(source, depths.shallow), _cut_source(source, depths.deep)]
 
 
 def with_folder(probe: Source, folder: Path, progress: Progress) -> Source:
-    """Write a probe's config and its model's tokenizer into a new folder. A whole model needs none."""
+    """Write a probe's config and its model's tokenizer into a new folder."""
     model = probe.cut_from
-    if model is None:
-        return probe
+    assert model
     model_folder = fetch(model, model.files, progress)
     folder.mkdir()
     # A snapshot that is used offline may lack files that nothing reads.

@@ -142,7 +142,8 @@ def _legend(estimate: Estimate) -> Iterator[str]:
         )
     else:
         yield "Speeds were timed on the whole model, with random weights."
-    yield "A range covers the noise and the method's own error."
+    if any(row["ttft_ms_low"] for row in estimate.rows):
+        yield "A range covers the noise and the method's own error."
 
 
 def conclusion(estimate: Estimate) -> list[str]:
@@ -206,7 +207,7 @@ def _export_needs(row: Values, available_bytes: int) -> Iterator[str]:
         f"The export to {row['weights']} will need about {_size(row['export_peak_rss_mb'])} of memory "
         f"({_size(least_mb)} without the files that it maps) and {_size(row['export_disk_mb'])} of disk."
     )
-    if least_mb * 2**20 > available_bytes:
+    if row["max_context"] != 0 and least_mb * 2**20 > available_bytes:
         yield "That is more memory than is available, so export it on another machine."
 
 

@@ -11,6 +11,7 @@ from ovbench.features.estimate.analysis import memory_values, speed_values
 from ovbench.features.estimate.export_needs import export_values, why_probes_cannot_be_made
 from ovbench.features.estimate.fit import Fit, estimate_fits
 from ovbench.features.estimate.probes import Depths, choose_depths, probe_sources, with_folder
+from ovbench.features.estimate.sizes import with_all_sizes
 from ovbench.features.estimate.timing import probe_rows, time_probes
 from ovbench.host.files import scratch_folder
 from ovbench.host.memory import available_bytes, last_level_cache_bytes
@@ -79,6 +80,7 @@ def _estimate_cases(run: Run, checkpoint: Source, scratch: Path) -> Estimate:
     plan = run.request.plan
     # The run's source knows the kind of the model, and lacks its weight files.
     source = run.expansion.sources[checkpoint.typed]
+    source = replace(source, config=with_all_sizes(source.config, source.typed))
     checkpoint = replace(source, files=checkpoint.files)
     free_bytes = available_bytes()
     fits = estimate_fits(run.expansion, checkpoint)

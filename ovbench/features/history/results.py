@@ -113,14 +113,14 @@ class History:
         self.measurements.sort(key=lambda measurement: measurement.time)
 
     def _read(self, folder: Path) -> None:
-        """Add one result, unless it is too old or is a copy of one that has been added."""
+        """Add one result, unless it is too old, is a profile, or is a copy of one that has been added."""
         try:
             stored = read_store(folder)
             time = _parse_time(stored.record.started_at, folder)
         except InputError as error:
             self._note_unreadable(folder, error.cause)
             return
-        if time < self._start:
+        if time < self._start or stored.record.is_profile:
             return
         # A copied folder would count as another night with exactly the same figures, and so hide the noise.
         # Of several copies of a run, the one with the most trials is kept.

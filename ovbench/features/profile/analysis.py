@@ -36,7 +36,7 @@ PROFILE_DIFFERS = Code(
     cause="The steps that `profile` timed gave other tokens than the real pipeline's, or took over 20% more "
     "or less time.",
     cure="The groups may not show where the pipeline's time goes. Try again on a quiet machine, or with the "
-    "other `--attention`.",
+    "other `--attention`. On a GPU, the counters themselves can add to `outside operators`.",
     bends_timings=False,
 )
 

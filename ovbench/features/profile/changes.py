@@ -13,7 +13,7 @@ from ovbench.features.profile.analysis import SHARES, STEP_KINDS, Profile, Share
 from ovbench.schema.operators import StepKind
 
 # Of many groups, one has an interval without zero by chance. So a change also has to be this share of a step.
-_LEAST_CHANGE = 0.02
+LEAST_CHANGE = 0.02
 # A kernel or a type of weights with less than this share of its group does not stand for it.
 _LEAST_SHARE_OF_GROUP = 0.1
 
@@ -40,7 +40,7 @@ class Change:
 
     @property
     def is_large(self) -> bool:
-        return abs(self.ms) >= _LEAST_CHANGE * self.step_ms
+        return abs(self.ms) >= LEAST_CHANGE * self.step_ms
 
     @property
     def is_clear(self) -> bool:

@@ -93,7 +93,7 @@ def _what_makes_the_difference(compared: Compared, name: Namer) -> Statement:
     for kind, step_name in _STEP_NAMES.items():
         a_ms = show_ms(compared.a.steps[kind].total_ms)
         b_ms = show_ms(compared.b.steps[kind].total_ms)
-        times = f"{step_name} takes {b_ms} ms with {name(compared.b)} and {a_ms} ms with {name(compared.a)}"
+        times = f"{step_name} takes {a_ms} ms with {name(compared.a)} and {b_ms} ms with {name(compared.b)}"
         sentences.append(f"{times}{_reason(compared.changes(kind))}.")
     sentences += _changed_weights(compared)
     sentences += _changed_kernels(compared)
@@ -105,14 +105,22 @@ def _reason(changes: Sequence[Change]) -> str:
     """End a sentence on two steps with the groups that differ. `changes` has the largest first."""
     largest = changes[0]
     if largest.half_width_ms is None:
-        change_ms = show_ms(largest.ms, "+")
-        return f": {_in_words(largest.share)} differs most ({change_ms} ms), but one round cannot confirm it"
+        where = f"{_in_words(largest.share)} ({show_ms(largest.ms, '+')} ms)"
+        return f": the largest change is in {where}, but one round cannot confirm it"
     clear = [change for change in changes if change.is_clear][:MOST_NAMED]
     if not clear:
         return ", and no group differs clearly"
-    reason = f": the difference is in {joined_names(map(_change_in_words, clear))}"
-    if not largest.is_clear:
-        reason += f", and perhaps more in {_change_in_words(largest)}"
+
+    whole_ms = sum(change.ms for change in changes)
+    explaining = [change for change in clear if change.ms * whole_ms > 0]
+    opposing = [change for change in clear if change not in explaining]
+    reason = ", and no group clearly explains that"
+    if explaining:
+        reason = f": the difference is in {joined_names(map(_change_in_words, explaining))}"
+        if not largest.is_clear and largest.ms * whole_ms > 0:
+            reason += f", and perhaps more in {_change_in_words(largest)}"
+    if opposing:
+        reason += f", while {joined_names(map(_change_in_words, opposing))} went the other way"
     return reason
 
 
@@ -162,11 +170,15 @@ def _types_in_words(a_types: Sequence[str], b_types: Sequence[str]) -> tuple[str
 
 def _changed_kernels(compared: Compared) -> Iterator[str]:
     """Name the kernels that took the place of others, in the groups whose time changed."""
-    groups_by_kernels: dict[tuple[str, str], list[str]] = defaultdict(list)
+    kinds_by_swap: dict[tuple[Share, str, str], list[str]] = defaultdict(list)
     for kind in _STEP_NAMES:
         for change in compared.changes(kind):
             of_a, of_b = changed_kernels(compared.a.steps[kind], compared.b.steps[kind], change.share)
             if change.is_large and of_a and of_b:
-                groups_by_kernels[joined_names(of_a), joined_names(of_b)].append(_in_words(change.share))
-    for (before, after), groups in groups_by_kernels.items():
-        yield f"The kernels went from {before} to {after} in {joined_names(groups, most=None)}."
+                kinds_by_swap[change.share, joined_names(of_a), joined_names(of_b)].append(kind)
+
+    groups_by_swap: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+    for (share, before, after), kinds in kinds_by_swap.items():
+        groups_by_swap[joined_names(kinds), before, after].append(_in_words(share))
+    for (steps, before, after), groups in groups_by_swap.items():
+        yield f"In {steps}, the kernels went from {before} to {after} in {joined_names(groups, most=None)}."

@@ -13,10 +13,18 @@ from ovbench.features.profile.groups import Graph, Node
 from ovbench.schema.operators import Group, Operator, Weight
 
 # The types are in lower case, since a CPU and a GPU spell them differently.
-_NORMALIZATIONS = ("rms", "mvn", "groupnormalization")
+_PLAIN_PRODUCTS = ("fullyconnected", "matmul", "gemm")
+# With AMX, a CPU joins the products of query, key and value, and names at most one of them.
+_QUERY_KEY_VALUE = "qkvprojection"
+_GROUPS_BY_TYPE: dict[str, Group] = {
+    "rms": "normalization",
+    "mvn": "normalization",
+    "groupnormalization": "normalization",
+    _QUERY_KEY_VALUE: "projections",
+}
 _NO_OPERATORS = ("const", "input", "output", "result")
 # A GPU joins products of the same input, such as those of query, key and value, under the first one's name.
-_SIDE_BY_SIDE = re.compile(r"_fused_\d+FCs$")
+_SIDE_BY_SIDE = re.compile(r"(?:_with_bias)?_fused_(?P<count>\d+)FCs$")
 _TYPES = {kind.get_type_name(): kind for kind in vars(ov.Type).values() if isinstance(kind, ov.Type)}
 
 
@@ -35,7 +43,8 @@ class OperatorNamer:
         """`has_short_head` says that the output head gets only the last token of a prompt."""
         self._has_short_head = has_short_head
         operations = model.get_ordered_ops()
-        graph = Graph(map(_as_node, operations), head=output_head(model).get_name())
+        self._head = _key(output_head(model))
+        graph = Graph(map(_as_node, operations), self._head)
         groups = graph.groups()
         self._groups: dict[str, Group] = {}
         self._products: dict[str, str] = {}
@@ -58,12 +67,12 @@ class OperatorNamer:
         operators = []
         for node in nodes:
             name = node.get_friendly_name()
-            group = "normalization" if _type(node).lower() in _NORMALIZATIONS else groups[name]
+            group = _GROUPS_BY_TYPE.get(_type(node).lower(), groups[name])
             operator = Operator(
                 name=name,
                 type=_type(node),
                 group=group,
-                weight=self._weight_of(node),
+                weight=self._weight_of(node, group),
                 is_for_last_token=self._has_short_head and group == "output head",
             )
             operators.append(operator)
@@ -81,16 +90,30 @@ class OperatorNamer:
             groups[node.get_friendly_name()] = candidates[0] if candidates else "other"
         return groups
 
-    def _weight_of(self, node: Any) -> Weight | None:
+    def _weight_of(self, node: Any, group: Group) -> Weight | None:
         """Describe the weights of the products that a node stands for, as the device holds them."""
+        node_type = _type(node).lower()
         names = [name for name in _original_names(node) if name in self._products]
         products = dict.fromkeys(self._products[name] for name in names)
-        if not products:
+        if node_type == _QUERY_KEY_VALUE:
+            held = node.get_input_element_type(1)
+            shape = (sum(map(_width, node.outputs())), _width(node.input(0)))
+            return Weight(type=held.get_type_name(), bits=held.bitwidth, shape=shape)
+        if products:
+            weight = _joined([self._weights[product] for product in products])
+        elif group == "output head" and node_type in _PLAIN_PRODUCTS:
+            # It has taken the name of a scaling of the logits that was fused into it.
+            weight = self._weights[self._head]
+        else:
             return None
-        weight = _joined([self._weights[product] for product in products])
-        if _SIDE_BY_SIDE.search(node.get_friendly_name()):
-            inputs = node.get_input_partial_shape(0).get_min_shape()[-1]
-            outputs = node.get_output_partial_shape(0).get_min_shape()[-1]
+
+        if side_by_side := _SIDE_BY_SIDE.search(node.get_friendly_name()):
+            inputs = _width(node.input(0))
+            # A GPU's node shows its one output once for each user.
+            outputs = _width(node.outputs()[0])
+            if side_by_side["count"] == "2":
+                # These are an MLP's gate and its twin, whose outputs the GPU may have multiplied already.
+                outputs = max(outputs, 2 * weight.values // inputs)
             weight = weight.model_copy(update={"shape": (outputs, inputs)})
         if (held := _held_type(node)) is not None:
             weight = weight.model_copy(update={"type": held.get_type_name(), "bits": held.bitwidth})
@@ -132,6 +155,10 @@ def _joined(weights: list[Weight]) -> Weight:
     return first.model_copy(update={"shape": (*leading, values // columns, columns)})
 
 
+def _width(port: Any) -> int:
+    return int(port.get_partial_shape().get_min_shape()[-1])
+
+
 def _held_type(node: Any) -> Any:
     """Return the type in which the device holds a product's weights, or None if it does not show that."""
     details = node.get_rt_info()
@@ -144,7 +171,7 @@ def _held_type(node: Any) -> Any:
 
 def _share_of_experts(node: Any, experts: int) -> float | None:
     """Return the share of the experts that a node computes for each token, or None if it does not show."""
-    if _type(node).lower() in ("fullyconnected", "matmul", "gemm"):
+    if _type(node).lower() in _PLAIN_PRODUCTS:
         return 1.0
     if _type(node) == "GatherMatmul":
         chosen = node.get_input_partial_shape(2)[1]

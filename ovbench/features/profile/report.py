@@ -10,7 +10,7 @@ from ovbench.features.profile.changes import compared_profiles
 from ovbench.features.profile.single_operators import rates
 from ovbench.report.conditions import caption
 from ovbench.report.part import Part, Section
-from ovbench.report.statements import Statement
+from ovbench.report.statements import Rank, Statement
 from ovbench.report.subject import Subject
 
 if TYPE_CHECKING:
@@ -28,12 +28,20 @@ def _profiles(subject: Subject) -> list[Profile]:
     results = subject.analysed.results.values()
     if not all("operators" in result.stored.contents for result in results):
         return []
-    return profiles_of(subject.analysed.rows)
+    profiles = profiles_of(subject.analysed.rows)
+    if subject.baseline_chosen:
+        # The others are compared with the first.
+        baselines = {summary.baseline.first.place for summary in subject.summaries if summary.baseline}
+        profiles.sort(key=lambda profile: profile.row.place not in baselines)
+    return profiles
 
 
 def _statements(subject: Subject) -> Iterator[Statement]:
     if profiles := _profiles(subject):
         yield from conclusion.statements(profiles)
+    elif profiles_of(subject.analysed.rows):
+        text = "Beside other results, a profile shows only its speeds. Report it alone to see its groups."
+        yield Statement(Rank.LEFT_OUT, text, is_caveat=True)
 
 
 def _sections(subject: Subject) -> Iterator[Section]:

@@ -1,6 +1,8 @@
 """Check and carry out the plan of a profile. rounds.py does the measuring."""
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 
 from ovbench.devices import VIRTUAL, kind_of
 from ovbench.features.profile.rounds import ProfileRounds
@@ -11,6 +13,7 @@ from ovbench.schema.address import is_address
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import Plan, parse_plan, split_label
 from ovbench.schema.record import Schedule
+from ovbench.store.reader import RUN_FILE
 
 _DEFAULT_INPUT_TOKENS = 128
 # The prefill gives the first, and two stretches of eight decode steps give the rest.
@@ -21,7 +24,8 @@ _TIME_IT_INSTEAD = "`ovbench run` times it as a whole."
 
 def profile_plan(values: Mapping[str, object]) -> Plan:
     """Make the plan of a profile from the user's options. Refuse a server before anything is sent to it."""
-    fixed_values = {"mode": "fixed", "max_new_tokens": _NEW_TOKENS, "repeats": _PIPELINE_REPEATS}
+    # Only the number of tokens counts, and a chat template alone can be longer than --input-tokens.
+    fixed_values = {"raw": True, "mode": "fixed", "max_new_tokens": _NEW_TOKENS, "repeats": _PIPELINE_REPEATS}
     plan = parse_plan({"input_tokens": _DEFAULT_INPUT_TOKENS, **values, **fixed_values})
     for model in plan.models:
         _, place = split_label(model)
@@ -29,6 +33,11 @@ def profile_plan(values: Mapping[str, object]) -> Plan:
             raise InputError(
                 "a server does not show the times of its operators.",
                 f"Profile the model that it serves, on its machine. {_TIME_IT_INSTEAD}",
+            )
+        if os.path.isfile(Path(place, RUN_FILE)):  # noqa: PTH113 - Path.is_file raises for some names
+            raise InputError(
+                f"{place} is a stored result, and profile measures a model.",
+                "`ovbench report` shows a stored profile, or compares two.",
             )
     for device in plan.device:
         _check_device(device)
@@ -55,6 +64,6 @@ def execute_profile(request: RunRequest) -> Results:
         run.prepare()
         # The schedule is that of the real pipelines, which are timed only once.
         schedule = Schedule(rounds=1, repeats=_PIPELINE_REPEATS, sets_aside=True)
-        run.start(run.record.model_copy(update={"schedule": schedule}))
+        run.start(run.record.model_copy(update={"schedule": schedule, "is_profile": True}))
         run.measure(ProfileRounds)
     return read_results(run.folder)

@@ -35,8 +35,8 @@ class Stepper:
     """Runs the SDPA backend's steps."""
 
     def __init__(self, xml: Path, device: str, properties: dict[str, Scalar]) -> None:
-        core = ov.Core()
-        model = core.read_model(xml)
+        self._core = ov.Core()
+        model = self._core.read_model(xml)
         # The ports are those of a copy, since PA changes the model's own.
         self._graph_inputs = GraphInputs(xml.parent, model.clone().inputs)
         self._transform(model)
@@ -46,7 +46,7 @@ class Stepper:
             head_input.replace_source_output(self._last_tokens(model, head_input.get_source_output()))
             model.validate_nodes_and_infer_types()
         self.namer = OperatorNamer(model, has_short_head=has_short_head)
-        self.compiled = core.compile_model(model, device, {**properties, "PERF_COUNT": True})
+        self.compiled = self._core.compile_model(model, device, {**properties, "PERF_COUNT": True})
         self.request = self.compiled.create_infer_request()
 
     def start(self, shape: Shape) -> None:
@@ -102,16 +102,9 @@ class PagedStepper(Stepper):
         self._shape = shape
 
     def _give_zeros(self, name: str, rows: int) -> None:
-        """Give a cache its memory, on the device, with every page touched."""
         port = self._ports[name]
         _, *row_shape = port.get_partial_shape().get_min_shape()
-        shape = ov.Shape([rows, *row_shape])
-        zeros = ov.Tensor(port.get_element_type(), shape)
-        zeros.data.fill(0)
-        if kind_of(self._device) == "GPU":
-            on_device = self.compiled.get_context().create_tensor(port.get_element_type(), shape, {})
-            on_device.copy_from(zeros)
-            zeros = on_device
+        zeros = zeros_on(self._core, self._device, port.get_element_type(), [rows, *row_shape])
         self.request.set_tensor(name, zeros)
 
     def _transform(self, model: Any) -> None:
@@ -163,6 +156,17 @@ class PagedStepper(Stepper):
         return paging
 
 
+def zeros_on(core: Any, device: str, element_type: Any, shape: Sequence[int]) -> Any:
+    """Make a tensor of zeros in a device's own memory, with every page touched."""
+    zeros = ov.Tensor(element_type, ov.Shape(shape))
+    zeros.data.fill(0)
+    if kind_of(device) != "GPU":
+        return zeros
+    on_device = core.get_default_context(device).create_tensor(element_type, ov.Shape(shape), {})
+    on_device.copy_from(zeros)
+    return on_device
+
+
 def _may_shorten_head(model: Any) -> bool:
     """Tell whether GenAI would give the output head only the last token."""
     head = output_head(model)
@@ -180,6 +184,9 @@ def _in_one_row(values: Any, port_shape: Any, name: str) -> Any:
     if name == "position_ids" and values.ndim == 3:
         # These are positions in time, height and width.
         return values.reshape(len(values), -1)
+    if name in ("token_type_ids", "per_layer_inputs"):
+        # These keep both axes, with each token as a sequence of its own.
+        return values.reshape(-1, 1, *values.shape[2:])
     if len(port_shape) < values.ndim:
         return values.reshape(-1, *values.shape[2:])
     return values

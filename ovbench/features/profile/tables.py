@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from ovbench.features.profile.analysis import SHARES, STEP_KINDS, Profile, Share, Step, TimedOperator
-from ovbench.features.profile.changes import Compared, compared_profiles
+from ovbench.features.profile.changes import LEAST_CHANGE, Compared, compared_profiles
 from ovbench.features.profile.conclusion import Namer, interval_in_words, profile_namer, show_ms
 from ovbench.features.profile.single_operators import alike_operators, rates, role
 from ovbench.report.part import Section
 from ovbench.report.tables import Table
 from ovbench.schema.operators import StepKind
+from ovbench.schema.text import counted
 
 _Alike = Mapping[StepKind, Sequence[TimedOperator]]
 # Operators with less of both steps are only on the page.
@@ -40,11 +41,18 @@ def sections(profiles: Sequence[Profile]) -> Iterator[Section]:
 def _group_legend(profiles: Sequence[Profile]) -> str:
     tokens = sum(profile.tokens for profile in profiles)
     same_tokens = sum(profile.same_tokens for profile in profiles)
-    return (
-        "Projections are the matrix products around attention. Outside operators is OpenVINO's time between "
-        "them, and GenAI's to schedule and sample. "
-        f"The profiled steps gave {same_tokens} of the real pipeline's {tokens} tokens."
-    )
+    sentences = [
+        "Projections are the matrix products around attention.",
+        "Outside operators is OpenVINO's time between them, and GenAI's to schedule and sample.",
+        f"{same_tokens} of the {tokens} profiled tokens were the real pipeline's.",
+    ]
+    if len(profiles) > 1:
+        rounds = counted(max(len(profile.steps["decode"].by_round) for profile in profiles), "round")
+        sentences.append(
+            f"From {rounds} of fresh processes. A change is clear if its interval excludes zero "
+            f"and it is {LEAST_CHANGE:.0%} of the step or more."
+        )
+    return " ".join(sentences)
 
 
 def _share_cells(step: Step, share: Share) -> list[str]:

@@ -7,9 +7,11 @@ import pytest
 
 from ovbench.cli.main import main
 from ovbench.features.estimate.analysis import METHOD_ERROR
+from ovbench.features.estimate.export_needs import export_memory
 from ovbench.models.inspect import inspect_ir
+from ovbench.models.source import Source
 from ovbench.runner.run import RunRequest
-from ovbench.schema.model import Footprint, LocalModel
+from ovbench.schema.model import Footprint, LocalModel, Recipe
 from tests.features.estimate import layered
 from tests.features.estimate.configs import config_folder
 from tests.stub_ir import stub_ir
@@ -103,7 +105,7 @@ def test_a_shallow_model_is_measured_whole(estimate, exports, tmp_path):
     config_folder(tmp_path / "shallow", num_hidden_layers=3)
     answer = estimate("shallow")
     (row,) = answer["rows"]
-    assert exports == ["shallow as int8"]
+    assert exports == ["shallow with all layers as int8"]
     assert answer["probe_layers"] is None
     assert row["decode_tok_s_low"] < row["decode_tok_s"] == pytest.approx(1000 / 14)
 
@@ -147,6 +149,59 @@ def test_max_context_ends_at_the_models_own(estimate, tmp_path):
     config_folder(tmp_path / "short", max_position_embeddings=300)
     (row,) = estimate("short")["rows"]
     assert (row["fits"], row["max_context"]) == (False, 300)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "shown"),
+    [("num_hidden_layers", "80", '"80"'), ("hidden_size", 8192.0, "8192.0"), ("num_attention_heads", 0, "0")],
+)
+def test_a_size_that_is_no_whole_number_is_named(key, value, shown, tmp_path, exports, capsys):
+    file = tmp_path / "llama" / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | {key: value}), encoding="utf-8")
+    assert main(["estimate", "llama"]) == 2
+    assert f"has {shown} for {key}" in capsys.readouterr().err
+    assert not exports
+
+
+@pytest.mark.slow
+def test_a_size_that_is_left_to_the_familys_default_counts(estimate, tmp_path, monkeypatch, capsys):
+    set_memory(monkeypatch, GIB)
+    # Gemma 3 4B states only these. Its text model has 3,880 million weights.
+    sizes = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+    file = tmp_path / "llama" / "config.json"
+    config = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"], **sizes}
+    file.write_text(json.dumps(config), encoding="utf-8")
+    answer = estimate("llama", "--weights", "int8")
+    assert answer["rows"][0]["size_mb"] * 2**20 == pytest.approx(3.88e9, rel=0.01)
+    assert codes(answer) == ["does-not-fit"]
+
+    file.write_text(json.dumps(config | {"model_type": "of_next_year"}), encoding="utf-8")
+    assert main(["estimate", "llama"]) == 2
+    assert "has no vocab_size" in capsys.readouterr().err
+
+
+def test_a_byte_order_mark_does_not_reach_the_exporter(estimate, tmp_path):
+    file = tmp_path / "llama" / "config.json"
+    file.write_text(
+        json.dumps(json.loads(file.read_bytes()) | {"num_hidden_layers": 2}), encoding="utf-8-sig"
+    )
+    assert estimate("llama", "--rounds", "1")["probe_layers"] is None
+    assert (tmp_path / "exports" / "1" / "config.json").read_bytes().startswith(b"{")
+
+
+def test_the_export_of_experts_needs_what_was_measured():
+    # A Qwen3-MoE with 403 million weights in their experts took 3,570 MiB beside the mapped files.
+    config = {
+        "model_type": "qwen3_moe",
+        "vocab_size": 49152,
+        "hidden_size": 1024,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 16,
+        "num_experts": 64,
+        "moe_intermediate_size": 512,
+    }
+    source = Source("m", needs_export=True, config=config, files={})
+    assert export_memory(source, Recipe(weights="int4")).least_bytes / 2**20 == pytest.approx(3570, rel=0.1)
 
 
 def test_a_mixture_of_experts_gets_one_caution(estimate, tmp_path):

@@ -67,7 +67,7 @@ def profiled(one, decode_ms=DECODE_MS, *, asked=None, rounds=3, noise=0.0, pipel
 
 
 def stored_profile(entries):
-    return stored(entries, schedule=Schedule(rounds=1, repeats=2, sets_aside=True))
+    return stored(entries, schedule=Schedule(rounds=1, repeats=2, sets_aside=True), is_profile=True)
 
 
 def report_of(entries):

@@ -69,13 +69,15 @@ def test_two_cases_name_the_groups_the_weights_and_the_kernels_that_changed():
     assert (changes["mlp"], changes["output head"]) == pytest.approx((-2, 0))
     (text,) = content["conclusion"]
     assert text.startswith(
-        "A decode step takes 7.50 ms with new and 10.0 ms with old: the difference is in the MLP (-2.00 ms, "
+        "A decode step takes 10.0 ms with old and 7.50 ms with new: the difference is in the MLP (-2.00 ms, "
         "95% interval -2.00 to -2.00) and attention's projections (-0.50 ms"
     )
     assert (
         "int8 to int4 in attention's projections and the MLP, but are still int8 in the output head" in text
     )
-    assert text.endswith("The kernels went from FullyConnected jit to FullyConnected amx in the MLP.")
+    assert text.endswith(
+        "prefill, the kernels went from FullyConnected jit to FullyConnected amx in the MLP."
+    )
 
 
 def test_an_interval_is_students_for_the_paired_rounds():
@@ -101,7 +103,7 @@ def test_like_cases_seldom_get_a_group_blamed():
 
 def test_one_round_confirms_nothing():
     content = printed(profiled(A, rounds=1) + profiled(B, DECODE_MS | {"mlp": 6}, rounds=1))
-    assert "the MLP differs most (+2.00 ms), but one round cannot confirm it" in content["conclusion"][0]
+    assert "change is in the MLP (+2.00 ms), but one round cannot confirm it" in content["conclusion"][0]
     assert not any(change["clear"] or change["change_ms_low"] for change in content["changes"])
 
 
@@ -110,7 +112,7 @@ def test_two_lengths_are_compared_unless_there_are_two_cases_for_each():
     one_case = profiled(A) + profiled(A, DECODE_MS | {"attention": 3}, asked=long)
     content = printed(one_case)
     assert by_group(content["changes"], "decode", "change_ms")["attention"] == pytest.approx(2)
-    assert "12.0 ms with 900 input tokens and 10.0 ms with 50 input tokens" in content["conclusion"][0]
+    assert "10.0 ms with 50 input tokens and 12.0 ms with 900 input tokens" in content["conclusion"][0]
 
     rows = report_of(one_case + profiled(B) + profiled(B, asked=long)).analysed.rows
     pairs = [(pair.a.row, pair.b.row) for pair in compared_profiles(profiles_of(rows))]
@@ -165,4 +167,29 @@ def test_two_stored_profiles_are_compared_by_report_but_a_run_beside_one_gets_th
     largest = json.loads(capsys.readouterr().out)["changes"][0]
     assert (largest["group"], largest["clear"]) == ("attention", True)
     assert main(["report", str(first), str(plain), "--out", str(tmp_path / "mixed"), "--json"]) == 0
-    assert "operators" not in json.loads(capsys.readouterr().out)
+    mixed = json.loads(capsys.readouterr().out)
+    assert "operators" not in mixed
+    assert any("Report it alone to see its groups" in sentence for sentence in mixed["conclusion"])
+
+
+def test_a_baseline_becomes_a(tmp_path, capsys):
+    folder = save(stored_profile(profiled(A) + profiled(B, DECODE_MS | {"mlp": 6})), tmp_path / "out")
+    assert main(["report", str(folder), "--baseline", "new", "--json"]) == 0
+    largest = json.loads(capsys.readouterr().out)["changes"][0]
+    assert (largest["a"], largest["b"], largest["change_ms"]) == ("new", "old", pytest.approx(-20))
+
+
+def test_a_group_that_got_faster_is_not_blamed_for_a_slowdown():
+    slower = DECODE_MS | {"mlp": 6, "output head": 1}
+    (text,) = printed(profiled(A) + profiled(B, slower))["conclusion"]
+    assert "is in the MLP (+2.00 ms, 95% interval +2.00 to +2.00), while the output head (-1.00 ms" in text
+
+
+def test_history_passes_over_a_profile_and_list_marks_it(tmp_path, history, capsys):
+    profile = save(stored_profile(profiled(A) + profiled(B)), tmp_path / "profile")
+    code, followed = history("--fail-slower", "5%", speeds=[100, 101, 99, 100])
+    assert (code, len(followed["results"]), followed["gate"]["not_judged"]) == (0, 4, [])
+    assert main(["list", str(profile)]) == 0
+    assert "a profile of" in capsys.readouterr().out
+    assert main(["profile", str(profile)]) == 2
+    assert "`ovbench report` shows a stored profile" in capsys.readouterr().err

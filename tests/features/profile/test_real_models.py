@@ -11,7 +11,7 @@ from ovbench.cli.main import main
 from ovbench.features.profile import rounds
 from ovbench.store.reader import read_store
 from tests.commands import ovbench_json
-from tests.families import tiny_family
+from tests.families import tiny_family, write_family
 from tests.tiny_models import SMOL
 
 ONCE = ("--rounds", 1, "--input-tokens", 40)
@@ -77,6 +77,14 @@ def test_experts_hybrids_and_a_vision_language_model(session_cache, tmp_path, fa
 @pytest.mark.slow
 def test_products_with_a_bias(tmp_path):
     check_groups(profiled("distilbert/distilgpt2", tmp_path=tmp_path))
+
+
+@pytest.mark.slow
+def test_gemma_4_has_further_inputs_and_a_head_that_is_scaled(tmp_path):
+    write_family("gemma4", tmp_path / "gemma", final_logit_softcapping=30.0)
+    printed = profiled(tmp_path / "gemma", "--weights", "fp32", tmp_path=tmp_path)
+    assert printed["rows"][0]["attention"] == "PA"
+    assert [one["shape"] for one in products(printed) if one["group"] == "output head"] == [[49152, 64]]
 
 
 def test_a_gguf_file(tiny_gguf, tmp_path):
