@@ -169,10 +169,10 @@ import openvino as ov
 from ovbench.features.profile.stepping import zeros_on
 
 on_device = zeros_on(ov.Core(), "GPU", ov.Type.i8, [2, 3])
-print(on_device.get_device_name()[:3], on_device.get_element_type().get_type_name(), on_device.get_shape())
+print(on_device.get_device_name()[:3], on_device.get_byte_size(), on_device.get_shape())
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
-    assert done.stdout.split() == ["GPU", "i8", "[2,3]"], done.stderr
+    assert done.stdout.split() == ["GPU", "6", "[2,3]"], done.stderr
 
 
 def weights_of(profile):

@@ -152,7 +152,7 @@ def _around_inference_ms(generation: Generation, kind: StepKind) -> float:
 
 def profile_findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     for profile in profiles_of(rows):
-        differences = [*_token_difference(profile), *_time_differences(profile)]
+        differences = [*_token_difference(profile), *time_differences(profile)]
         if differences:
             row_name = rows_in_words([profile.row])
             message = f"The profile of {row_name} is not the same work as the pipeline's: "
@@ -165,7 +165,7 @@ def _token_difference(profile: Profile) -> Iterator[str]:
         yield f"{other_tokens} of its {profile.tokens} tokens are others"
 
 
-def _time_differences(profile: Profile) -> Iterator[str]:
+def time_differences(profile: Profile) -> Iterator[str]:
     """Name each step of which every round is far from every trial of the pipeline. Noise is less constant."""
     for kind, step in profile.steps.items():
         trials_ms: list[float] = []

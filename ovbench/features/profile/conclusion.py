@@ -19,6 +19,8 @@ from ovbench.report.subject import MOST_NAMED
 from ovbench.schema.operators import StepKind
 
 Namer = Callable[[Profile], str]
+# Of nine shares, the largest is always above this.
+_LEAST_NAMED_SHARE = 0.1
 _STEP_NAMES: dict[StepKind, str] = {"decode": "A decode step", "prefill": "The prefill"}
 _SHARE_WORDS: dict[Share, str] = {
     "mlp": "the MLP",
@@ -80,6 +82,7 @@ def _where_the_time_goes(profile: Profile) -> Statement:
     for kind, step_name in _STEP_NAMES.items():
         step = profile.steps[kind]
         largest = sorted(SHARES, key=step.ms, reverse=True)[:MOST_NAMED]
+        largest = [share for share in largest if step.ms(share) >= _LEAST_NAMED_SHARE * step.total_ms]
         shares = [f"{_in_words(share)} ({step.ms(share) / step.total_ms:.0%})" for share in largest]
         sentences.append(f"{step_name} takes {show_ms(step.total_ms)} ms, mostly in {joined_names(shares)}.")
     decode = profile.steps["decode"]

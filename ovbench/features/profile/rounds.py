@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from ovbench.analysis.speed_rows import build_rows
 from ovbench.devices import ran_on_gpu
 from ovbench.features.profile import worker
-from ovbench.features.profile.analysis import profiles_of
+from ovbench.features.profile.analysis import Profile, profiles_of, time_differences
 from ovbench.features.profile.changes import compared_profiles
 from ovbench.pipelines.text.conversation import first_question
 from ovbench.pipelines.text.run import WARM_UP_TOKENS
@@ -54,12 +54,19 @@ class ProfileRounds(Rounds):
                 pipelines = [self._pipelines[prepared.case_id] for prepared in group]
                 self._profile([pipeline for pipeline in pipelines if pipeline.passes], number, shuffler)
             if not self._needs_another_round(number):
-                return
+                break
+        if any(any(time_differences(profile)) for profile in self._profiles()):
+            # The pipelines were timed for only a moment, which other work may have hit.
+            self._change_schedule(rounds=2)
+            self.run_round(2)
+
+    def _profiles(self) -> list[Profile]:
+        return profiles_of(build_rows(self.recorder.stored))
 
     def _needs_another_round(self, finished: int) -> bool:
         if self.plan.rounds:
             return finished < self.plan.rounds
-        pairs = compared_profiles(profiles_of(build_rows(self.recorder.stored)))
+        pairs = compared_profiles(self._profiles())
         # Only a difference has an interval, for which further rounds are needed.
         if not pairs or finished >= _MOST_ROUNDS:
             return False

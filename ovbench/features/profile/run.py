@@ -62,8 +62,10 @@ def execute_profile(request: RunRequest) -> Results:
     workloads = expand_workloads(request.plan)
     with open_run(request, workloads, folder_prefix="profile-") as run:
         run.prepare()
-        # The schedule is that of the real pipelines, which are timed only once.
+        # The schedule is that of the real pipelines, which are usually timed in only one round.
         schedule = Schedule(rounds=1, repeats=_PIPELINE_REPEATS, sets_aside=True)
-        run.start(run.record.model_copy(update={"schedule": schedule, "is_profile": True}))
+        # Findings on the model concern its template and its end tokens, and a profile uses neither.
+        changes = {"schedule": schedule, "is_profile": True, "model_findings": ()}
+        run.start(run.record.model_copy(update=changes))
         run.measure(ProfileRounds)
     return read_results(run.folder)

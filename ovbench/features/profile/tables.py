@@ -14,16 +14,24 @@ from ovbench.schema.text import counted
 _Alike = Mapping[StepKind, Sequence[TimedOperator]]
 # Operators with less of both steps are only on the page.
 _LEAST_SHOWN = 0.02
+# With longer names, a table of changes would not fit in 80 columns.
+_LONGEST_HEADING = 10
 _WHOLE_STEP = "whole step"
 _PIPELINE = "real pipeline"
 
 
 def sections(profiles: Sequence[Profile]) -> Iterator[Section]:
     name = profile_namer(profiles)
+    legend = _group_legend(profiles)
+    if len(profiles) == 2 and max(len(name(profile)) for profile in profiles) > _LONGEST_HEADING:
+        a, b = profiles
+        legend = f"A is {name(a)}, and B is {name(b)}. {legend}"
+        name = _letter_namer(a)
+
     tables = []
     for compared in compared_profiles(profiles):
         tables += [_change_table(compared, kind, name) for kind in STEP_KINDS]
-    yield Section("Groups", tables or [_group_table(profiles[0])], _group_legend(profiles), leads=True)
+    yield Section("Groups", tables or [_group_table(profiles[0])], legend, leads=True)
 
     large_tables = []
     small_tables = []
@@ -36,6 +44,10 @@ def sections(profiles: Sequence[Profile]) -> Iterator[Section]:
     legend = "A line adds up the n operators that differ only in their layer. --json has each by itself."
     yield Section("Operators", large_tables, legend, leads=True)
     yield Section("Smaller operators", small_tables, f"Each is under {_LEAST_SHOWN:.0%}.", is_detail=True)
+
+
+def _letter_namer(first: Profile) -> Namer:
+    return lambda profile: "A" if profile is first else "B"
 
 
 def _group_legend(profiles: Sequence[Profile]) -> str:

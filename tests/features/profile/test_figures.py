@@ -172,6 +172,12 @@ def test_two_stored_profiles_are_compared_by_report_but_a_run_beside_one_gets_th
     assert any("Report it alone to see its groups" in sentence for sentence in mixed["conclusion"])
 
 
+def test_long_names_leave_the_table_of_changes_whole():
+    groups, *_ = report_of(profiled(A) + profiled(case("a rather long name"))).sections
+    assert groups.tables[0].headings[1:4] == ["A ms", "share", "B ms"]
+    assert groups.legend.startswith("A is old, and B is a rather long name.")
+
+
 def test_a_baseline_becomes_a(tmp_path, capsys):
     folder = save(stored_profile(profiled(A) + profiled(B, DECODE_MS | {"mlp": 6})), tmp_path / "out")
     assert main(["report", str(folder), "--baseline", "new", "--json"]) == 0

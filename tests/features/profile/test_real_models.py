@@ -61,6 +61,7 @@ def test_smollm2s_int4_has_an_int8_output_head(smol_hf, tmp_path):
     printed = profiled(SMOL, "--weights", "int8,int4", tmp_path=tmp_path)
     check_groups(printed)
     assert "but are still int8 in the output head." in printed["conclusion"][0]
+    assert "no-chat-template" not in [finding["code"] for finding in printed["findings"]]
     assert len(products(printed)) == 2 * (30 * 7 + 1)
     heads = [(one["weight_type"], one["shape"]) for one in products(printed) if one["group"] == "output head"]
     assert heads == [("u8", [49152, 576])] * 2
@@ -112,6 +113,17 @@ def test_what_cannot_be_profiled_is_refused_at_once(words, cause, tmp_path, caps
 def test_an_embedding_model_is_refused(tmp_path, capsys):
     assert main(["profile", "sentence-transformers/all-MiniLM-L6-v2", "--out", str(tmp_path / "out")]) == 2
     assert "is an embedding model, and this is only for language models" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("differences", "processes"), [([], 1), (["too slow"], 2)])
+def test_a_pipeline_that_seems_to_differ_is_timed_again(
+    check_ir, tmp_path, capsys, monkeypatch, differences, processes
+):
+    monkeypatch.setattr(rounds, "time_differences", lambda _: differences)
+    assert main(["profile", str(check_ir), "--out", str(tmp_path / "out"), "--json"]) == 0
+    (row,) = json.loads(capsys.readouterr().out)["rows"]
+    assert (row["processes"], row["trials"]) == (processes, 2 * processes)
 
 
 @pytest.mark.slow
