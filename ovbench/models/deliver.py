@@ -18,7 +18,7 @@ from ovbench.models.config import TOOL_TEMPLATE
 from ovbench.models.disk import Need, is_disk_full, nearest_existing, require_space
 from ovbench.models.inspect import inspect_ir
 from ovbench.models.recipe import read_manifest
-from ovbench.models.resolve import check_request, materialize
+from ovbench.models.resolve import check_request, completed_by_source, materialize
 from ovbench.models.source import GRAPHS, Source, copy_file, graph_in, ir_files, part_names
 from ovbench.schema.errors import BrokenModelError, InputError
 from ovbench.schema.model import LocalModel, Recipe
@@ -64,7 +64,7 @@ def _open_earlier_delivery(
     try:
         if source.needs_export:
             if manifest and manifest.request == request_id(source, recipe or Recipe()):
-                return LocalModel(out, inspect_ir(out, source.typed))
+                return completed_by_source(LocalModel(out, inspect_ir(out, source.typed)), source)
         elif _has_same_file_sizes(source, out):
             info = materialize(source, recipe, progress).info
             if inspect_ir(out, source.typed).content_hash == info.content_hash:

@@ -140,6 +140,11 @@ def materialize(source: Source, recipe: Recipe | None, progress: Progress) -> Lo
         from ovbench.models import hub
 
         hub.keep_for_offline(source)
+    return completed_by_source(model, source)
+
+
+def completed_by_source(model: LocalModel, source: Source) -> LocalModel:
+    """Add to a model's description what only its source tells, such as the size of its activations."""
     if source.kind in ("embedding", "reranking"):
         return _as_retrieval_model(model, source)
     layout = model.info.cache_layout

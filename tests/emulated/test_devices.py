@@ -181,8 +181,8 @@ def weights_of(profile):
 
 def test_profile_on_the_gpu(check_ir, gpu):
     printed = ovbench_json("profile", check_ir, "--input-tokens", 40, "--rounds", 1, *options_for(gpu))
-    *_, real, profiled = trials_of(printed)
-    assert profiled.payload.token_ids == real.payload.outputs[0].token_ids
+    (profiled,) = [trial for trial in trials_of(printed) if trial.phase == "profiled"]
+    assert {profiled.payload.token_ids} == set(tokens_of(printed))
     products = [one for one in printed["single_operators"] if one["type"] == "FullyConnected"]
     assert {one["group"] for one in products} == {"projections", "mlp", "output head"}
     assert all(one["shape"] and one["weight_type"] and "gpu" in one["kernel"] for one in products)
