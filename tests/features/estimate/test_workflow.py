@@ -35,6 +35,7 @@ def exports(tmp_path, monkeypatch, scripted_runtime):
         return LocalModel(folder, inspect_ir(folder, source.typed).model_copy(update=changes))
 
     monkeypatch.setattr("ovbench.runner.prepare.materialize", materialize)
+    monkeypatch.setattr("ovbench.models.cache.installed_exporter", lambda: "abcdef")
     scripted_request = functools.partial(RunRequest, runtime=layered.RUNTIME)
     monkeypatch.setattr("ovbench.cli.execute.RunRequest", scripted_request)
     monkeypatch.setattr("ovbench.runner.run.RunRequest", scripted_request)

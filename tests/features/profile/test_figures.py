@@ -191,11 +191,12 @@ def test_a_group_that_got_faster_is_not_blamed_for_a_slowdown():
     assert "is in the MLP (+2.00 ms, 95% interval +2.00 to +2.00), while the output head (-1.00 ms" in text
 
 
-def test_history_passes_over_a_profile_and_list_marks_it(tmp_path, history, capsys):
+def test_history_passes_over_a_profile_and_list_marks_it(tmp_path, history, capsys, monkeypatch):
     profile = save(stored_profile(profiled(A) + profiled(B)), tmp_path / "profile")
     code, followed = history("--fail-slower", "5%", speeds=[100, 101, 99, 100])
     assert (code, len(followed["results"]), followed["gate"]["not_judged"]) == (0, 4, [])
-    assert main(["list", str(profile)]) == 0
+    monkeypatch.chdir(tmp_path)
+    assert main(["list", "profile"]) == 0
     assert "a profile of" in capsys.readouterr().out
     assert main(["profile", str(profile)]) == 2
     assert "`ovbench report` shows a stored profile" in capsys.readouterr().err
