@@ -20,6 +20,7 @@ from ovbench.host.memory import last_level_cache_bytes
 from ovbench.models.resolve import fetch, locate, materialize
 from ovbench.schema.model import Recipe, Weights
 from ovbench.schema.progress import Progress
+from tests.features.estimate.configs import LLAMA_8B
 
 MODELS = (
     "HuggingFaceTB/SmolLM2-360M-Instruct",
@@ -35,21 +36,7 @@ MOST_ERROR = 0.15
 MOST_SECONDS = 300
 MOST_BYTES = 8e9
 # The shape of Llama 3.1 8B. SmolLM3's tokenizer has a vocabulary of this size.
-EIGHT_BILLION = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "hidden_act": "silu",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-    "vocab_size": 128256,
-    "tie_word_embeddings": False,
-    "torch_dtype": "bfloat16",
-    "eos_token_id": 128012,
-}
+EIGHT_BILLION = LLAMA_8B | {"eos_token_id": 128012}
 
 app = cyclopts.App()
 Formats = Annotated[tuple[Weights, ...], cyclopts.Parameter(consume_multiple=True)]

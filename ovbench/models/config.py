@@ -37,6 +37,8 @@ TRANSFORMER_SETTINGS = tuple(
 EMBEDDER_FILES = (POOLING, MODULES, PROMPTS, *TRANSFORMER_SETTINGS)
 """The files that sentence-transformers adds to a model."""
 VOCABULARY_KEYS = ("vocab_size", "padded_vocab_size")
+SECTION_KEYS = ("text_config", "llm_config")
+"""The keys under which a config may nest the settings of its language model."""
 WIDTH_KEYS = ("hidden_size", "n_embd", "d_model")
 
 _CONTEXT_KEYS = (
@@ -281,8 +283,8 @@ def setting(config: Config, key: str) -> object:
 
 def _sections(config: Config) -> list[Config]:
     """List the places where the language model's settings may stand, the most particular first."""
-    sections = (config.get("text_config"), config.get("llm_config"), config)
-    return [section for section in sections if isinstance(section, dict)]
+    nested = [config.get(key) for key in SECTION_KEYS]
+    return [section for section in (*nested, config) if isinstance(section, dict)]
 
 
 def _transformers_knows(family: str) -> bool:

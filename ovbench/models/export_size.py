@@ -30,7 +30,10 @@ class _Parameters:
     layers: int
     head: int
     others: int
-    """Those that a token of text does not go through: an embedding that is not the head, a vision encoder."""
+    """The parameters that a step does not read in full.
+
+    These are a vision encoder's, and those of an embedding that is not also the output head.
+    """
 
 
 def export_size(source: Source, recipe: Recipe) -> ExportSize:

@@ -212,6 +212,7 @@ class Stored:
             "fleet": record.fleet is not None,
             "duration": bool(record.plan and record.plan.duration),
             "servers": any(case.model.format == "server" for case in record.cases.values()),
+            # The record of merged results is no profile, but their trials may be.
             "operators": record.is_profile or any(trial.phase == "profiled" for trial in self.trials),
             "imported": any(trial.payload.kind == "imported" for trial in self.trials),
         }

@@ -15,7 +15,6 @@ LayerKind = tuple[Hashable, ...]
 
 # No model is nearly this deep, and the search for probes would take long.
 _MOST_LAYERS = 1000
-_SECTION_KEYS = ("text_config", "llm_config")
 # Every so many layers, the last one differs.
 _INTERVAL_KEYS = (
     "decoder_sparse_step",
@@ -78,7 +77,7 @@ def cut_config(config: Config, layers: int) -> Config:
 
 
 def with_language_section(config: Config, section: Config) -> Config:
-    for key in _SECTION_KEYS:
+    for key in configs.SECTION_KEYS:
         if isinstance(config.get(key), dict):
             return config | {key: section}
     return section
@@ -86,7 +85,7 @@ def with_language_section(config: Config, section: Config) -> Config:
 
 def language_section(config: Config) -> Config:
     """Return the part of a config that describes the language model."""
-    for key in _SECTION_KEYS:
+    for key in configs.SECTION_KEYS:
         section = config.get(key)
         if isinstance(section, dict):
             return section

@@ -9,14 +9,13 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 
-from ovbench.devices import ATTENTION
 from ovbench.features.profile.stepping import PagedStepper, Stepper
 from ovbench.host.files import scratch_folder
 from ovbench.models.source import graph_in
 from ovbench.pipelines.text.scoring import convert_gguf
-from ovbench.pipelines.text.sizing import pipeline_properties
+from ovbench.pipelines.text.sizing import compile_properties
 from ovbench.pipelines.text.tokenizer_files import open_prompter
-from ovbench.schema.backend import Demand, Shape
+from ovbench.schema.backend import Shape
 from ovbench.schema.case import Case
 from ovbench.schema.description import Description
 from ovbench.schema.errors import OvbenchError
@@ -115,8 +114,7 @@ def open_profiler(case: Case, path: Path, pipeline: Description) -> Profiler:
 
 
 def _stepper(case: Case, xml: Path, pipeline: Description) -> Stepper:
-    properties = pipeline_properties(case, Demand(shapes=()), "PA")
-    del properties[ATTENTION]
+    properties = compile_properties(case)
     if pipeline.attention == "PA":
         return PagedStepper(xml, case.device, properties, checkpoints=pipeline.prefix_cache)
     return Stepper(xml, case.device, properties)

@@ -15,7 +15,8 @@ from ovbench.schema.operators import Group
 _TOKEN_INPUTS = ("input_ids", "inputs_embeds")
 _VARYING_SOURCES = ("Parameter", "ReadValue")
 # The inputs of PagedAttention and its kin that hold what a layer remembers.
-_CACHE_INPUTS = ("key_cache.", "value_cache.", "_state_table.")
+KV_CACHES = ("key_cache.", "value_cache.")
+STATE_TABLE = "_state_table."
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,8 @@ class Graph:
         """Find the nodes at which a branch meets what it kept of earlier tokens."""
         memories = []
         for node in self._nodes.values():
-            is_cache = node.type == "Parameter" and any(mark in node.name for mark in _CACHE_INPUTS)
+            has_cache_name = node.name.startswith(KV_CACHES) or STATE_TABLE in node.name
+            is_cache = node.type == "Parameter" and has_cache_name
             if is_cache or node.type == "ReadValue":
                 memories.append(node.name)
 

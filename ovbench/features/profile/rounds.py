@@ -113,18 +113,24 @@ class ProfileRounds(Rounds):
 
 
 def _passes_of(session: CaseSession) -> list[worker.Pass]:
-    passes = {}
+    """Make a pass of the last generation of each workload."""
+    generations = {}
     for trial in session.trials:
         if trial.phase == "measured" and isinstance(trial.payload, Generation):
-            workload = session.prepared.workloads[trial.workload_id]
-            prompt = session.make_input(workload, first_question(workload))
-            passes[trial.workload_id] = worker.Pass(
-                workload_id=trial.workload_id,
-                prompt_ids=prompt.token_ids,
-                output_ids=trial.payload.outputs[0].token_ids or (),
-                batch=workload.batch,
-            )
-    return list(passes.values())
+            generations[trial.workload_id] = trial.payload
+
+    passes = []
+    for workload_id, generation in generations.items():
+        workload = session.prepared.workloads[workload_id]
+        prompt = session.make_input(workload, first_question(workload))
+        steps = worker.Pass(
+            workload_id=workload_id,
+            prompt_ids=prompt.token_ids,
+            output_ids=generation.outputs[0].token_ids or (),
+            batch=workload.batch,
+        )
+        passes.append(steps)
+    return passes
 
 
 class _Process:

@@ -17,6 +17,7 @@ import openvino.opset13 as ops
 from openvino._offline_transformations import paged_attention_transformation
 
 from ovbench.devices import kind_of
+from ovbench.features.profile.groups import KV_CACHES, STATE_TABLE
 from ovbench.features.profile.operators import OperatorNamer, output_head
 from ovbench.models.graph_inputs import GraphInputs
 from ovbench.pipelines.text.sizing import block_tokens
@@ -24,8 +25,6 @@ from ovbench.schema.backend import Shape
 from ovbench.schema.case import Scalar
 
 _LAST_TOKENS = "sampled_tokens_indices"
-_KV_CACHES = ("key_cache.", "value_cache.")
-_STATE_TABLE = "_state_table."
 _STATE_INTERVAL = "cache_interval"
 # GenAI computes the logits of only the last token where one of these lies between the head and the result.
 _KNOWN_ENDINGS: tuple[list[str], ...] = ([], ["Add"], ["Transpose"], ["Divide", "Tanh", "Multiply"])
@@ -95,9 +94,9 @@ class PagedStepper(Stepper):
         self._tokens = shape.input_tokens + shape.new_tokens
         self._blocks_per_sequence = math.ceil(self._tokens / block_tokens(self._device))
         for name in self._ports:
-            if _STATE_TABLE in name:
+            if STATE_TABLE in name:
                 self._give_zeros(name, shape.batch)
-            elif name.startswith(_KV_CACHES) and shape != self._shape:
+            elif name.startswith(KV_CACHES) and shape != self._shape:
                 self._give_zeros(name, shape.batch * self._blocks_per_sequence)
         self._shape = shape
 

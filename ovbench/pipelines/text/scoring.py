@@ -15,14 +15,13 @@ import numpy as np
 import openvino as ov
 import openvino_genai as genai
 
-from ovbench.devices import ATTENTION, kind_of
+from ovbench.devices import kind_of
 from ovbench.host.files import scratch_folder
 from ovbench.models.graph_inputs import GraphInputs
 from ovbench.models.source import MODEL_XML, graph_in, part_names
 from ovbench.pipelines.text.logits import Logits, LogitScorer, finite
 from ovbench.pipelines.text.protocols import LogitSource, LogProbs, Span
-from ovbench.pipelines.text.sizing import pipeline_properties
-from ovbench.schema.backend import Demand
+from ovbench.pipelines.text.sizing import compile_properties
 from ovbench.schema.case import Case, Scalar
 from ovbench.schema.errors import OvbenchError, UnavailableError
 
@@ -103,9 +102,7 @@ def _scoring_properties(case: Case) -> dict[str, Scalar]:
         raise UnavailableError("neither way of scoring applies a LoRA adapter.")
     # Speculative decoding changes no probability.
     plain_case = case.model_copy(update={"speculation": None})
-    properties = pipeline_properties(plain_case, Demand(shapes=()), "PA")
-    del properties[ATTENTION]
-    return properties
+    return compile_properties(plain_case)
 
 
 def convert_gguf(gguf: Path, folder: Path, tokenizer: Any) -> Path:

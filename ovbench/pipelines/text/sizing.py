@@ -87,6 +87,13 @@ def pipeline_properties(case: Case, demand: Demand, attention: str) -> dict[str,
     return defaults | case.properties
 
 
+def compile_properties(case: Case) -> dict[str, Scalar]:
+    """Return the properties for compiling a case's graph without LLMPipeline, which alone picks a backend."""
+    properties = pipeline_properties(case, Demand(shapes=()), "PA")
+    del properties[ATTENTION]
+    return properties
+
+
 def _npu_length(tokens: int, default: int) -> int:
     """Round a length up to the NPU's step, and to its default length at least."""
     rounded_up = math.ceil(tokens / _NPU_LENGTH_STEP) * _NPU_LENGTH_STEP
