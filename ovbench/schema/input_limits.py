@@ -1,4 +1,4 @@
-"""Upper limits on what is accepted from a user, a model's files or a server. docs/limits.md explains each."""
+"""Upper limits on what is accepted from a user, a model or a server: see docs/reference/limits.md."""
 
 from collections.abc import Iterator
 

@@ -483,7 +483,7 @@ FILES = (
     ),
 )
 
-# These have no flag. docs/sweeps.md describes them as keys of a plan file.
+# These have no flag. docs/reference/sweeps.md describes them as keys of a plan file.
 WITHOUT_FLAG = (
     Option("models", is_path=True, is_labelled=True, kinds=ANY_KIND),
     Option("exclude", kinds=ANY_KIND),

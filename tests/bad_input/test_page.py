@@ -40,7 +40,7 @@ ROW_STARTS = {
 
 
 def test_the_page_states_every_limit_and_no_other():
-    page = (ROOT / "docs" / "limits.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/limits.md").read_text(encoding="utf-8")
     stated = {}
     for what, number, unit in re.findall(r"^\| (.+ \|) ([\d,]+) ?(\w*) \|$", page, re.MULTILINE):
         (name,) = [name for name, start in ROW_STARTS.items() if what.startswith(start)]

@@ -11,12 +11,12 @@ from ovbench.analysis.metrics import PROCESS_METRICS
 from tests.release.commands import commands, option_groups
 from tests.release.surface import all_codes
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs" / "reference"
 _BLOCK = re.compile(r"(?<=<!-- generated: )(\w+) ([\w ]+) -->\n.*?(?=<!-- end -->)", re.DOTALL)
 _INTRODUCTION = """\
 # Options
 
-This page is [generated](../CONTRIBUTING.md#generated-files) from the code, and says what
+This page is [generated](../../CONTRIBUTING.md#generated-files) from the code, and says what
 `ovbench COMMAND --help` says. A value that ends in `,...` may be a comma list, which in most makes a
 [sweep](sweeps.md). With `--debug`, any command shows an error's traceback."""
 _LLM_BENCH = "Its flags are in [Coming from llm_bench](llm-bench.md#flags)."

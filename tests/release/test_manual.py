@@ -16,7 +16,7 @@ from tests.release.commands import commands, option_groups
 from tests.release.surface import all_codes
 
 ROOT = Path(__file__).parents[2]
-DOCS = sorted((ROOT / "docs").glob("*.md"))
+DOCS = sorted((ROOT / "docs").rglob("*.md"))
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *DOCS]
 
 
@@ -52,7 +52,7 @@ def test_every_finding_code_is_listed():
     assert [
         code.name
         for code in all_codes()
-        if f"| `{code.name}` |" not in text(ROOT / "docs/troubleshooting.md")
+        if f"| `{code.name}` |" not in text(ROOT / "docs/reference/troubleshooting.md")
     ] == []
 
 
@@ -77,7 +77,7 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert {f"docs/{page.name}" for page in DOCS} <= set(links(ROOT / "README.md"))
+    assert {page.relative_to(ROOT).as_posix() for page in DOCS} <= set(links(ROOT / "README.md"))
 
 
 def test_every_command_that_is_shown_has_those_options():
@@ -89,12 +89,12 @@ def test_every_command_that_is_shown_has_those_options():
 
 
 def test_a_plan_key_is_an_option_or_is_described():
-    options, page = flags(dict(commands())["run"]), text(ROOT / "docs/sweeps.md")
+    options, page = flags(dict(commands())["run"]), text(ROOT / "docs/reference/sweeps.md")
     others = [key for key in Plan.model_fields if option_name(key) not in options]
     assert [key for key in others if not re.search(rf"`\[*{key}\]*`", page)] == []
 
 
 def test_the_plan_that_is_shown_is_valid(tmp_path):
-    (shown,) = [block.content for block in blocks(ROOT / "docs/sweeps.md") if block.info == "toml"]
+    (shown,) = [block.content for block in blocks(ROOT / "docs/reference/sweeps.md") if block.info == "toml"]
     (tmp_path / "plan.toml").write_text(shown, encoding="utf-8")
     assert read_plan(tmp_path / "plan.toml").weights == ("int8", "int4")

@@ -19,7 +19,7 @@ LIKE_THE_MEDIAN = re.compile(r"_(?:p90|p99|mean|max)_ms$")
 
 
 def undocumented(keys, *pages):
-    manual = "".join((ROOT / f"docs/{page}.md").read_text("utf-8") for page in pages)
+    manual = "".join((ROOT / f"docs/reference/{page}.md").read_text("utf-8") for page in pages)
     known = set(re.findall(r"`(\w+)`", manual))
     return [
         key

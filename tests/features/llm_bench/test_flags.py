@@ -132,7 +132,7 @@ def test_a_flag_that_is_ignored_changes_nothing_and_gets_a_note(others, ignored)
 def test_the_page_has_every_flag(capsys):
     assert parse_flags(["--help"]) is None
     shown = {word.strip(",") for word in capsys.readouterr().out.split() if word.startswith("--")}
-    page = (ROOT / "docs/llm-bench.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/llm-bench.md").read_text(encoding="utf-8")
     assert "--infer_count" in shown
     assert [
         flag for flag in {*shown, *(names[-1] for names in IGNORED | REFUSED)} if f"{flag}`" not in page
