@@ -126,17 +126,17 @@ def _has_too_little_calm(row_trials: Sequence[JudgedTrial]) -> bool:
 
 
 def _would_lose_its_interval(row_trials: Sequence[JudgedTrial]) -> bool:
-    """Tell whether setting aside would leave a row without the two processes that an interval needs.
+    """Tell whether setting aside would leave a row without the two samples that an interval needs.
 
-    A wide confidence interval says more than none.
+    A wide confidence interval says more than none. A row's own samples are its processes, and those of a
+    comparison are the rounds. The two differ where a round was resumed, or a worker replaced.
     """
-    if _count_processes(row_trials) < 2:
-        return False
     # The wait for the first token and the later steps give separate figures, and can be lost separately.
     for span in ("wait", "steps"):
         usable = [entry for entry in row_trials if span not in entry.lost]
-        if _count_processes(usable) < 2:
-            return True
+        for count_samples in (_count_processes, _count_rounds):
+            if count_samples(usable) < 2 <= count_samples(row_trials):
+                return True
     return False
 
 
@@ -198,3 +198,7 @@ def _measured_ms(entries: Iterable[JudgedTrial]) -> float:
 
 def _count_processes(entries: Iterable[JudgedTrial]) -> int:
     return len({entry.trial.process_id for entry in entries})
+
+
+def _count_rounds(entries: Iterable[JudgedTrial]) -> int:
+    return len({entry.trial.round for entry in entries})

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from ovbench.analysis.comparison import compare_rows
 from ovbench.analysis.noise import set_aside_in_words
 from ovbench.analysis.speed_rows import build_rows
 from ovbench.schema.case import Case
@@ -66,6 +67,15 @@ def test_two_rounds_that_were_asked_for_always_give_an_interval():
     (row,) = build_rows(stored(entries, schedule=SETS_ASIDE, plan=Plan(models="m", rounds=2)))
     assert (row["disturbed_share"], row["interval_basis"]) == (0, "processes")
     assert row["tpot_ms_low"] < 10 < 20 < row["tpot_ms_high"]
+
+
+def test_two_rounds_stay_comparable_when_a_resumed_one_has_two_processes():
+    entries = trials(case(), [[10, 10], [20, 20]], other_cores=1)
+    entries[1][3]["process_id"] = "resumed"
+    (row,) = build_rows(stored(entries, schedule=SETS_ASIDE, plan=Plan(models="m", rounds=2)))
+    comparison = compare_rows([(row, row)], "decode_tok_s")
+    assert comparison.rounds == (2, 2)
+    assert comparison.low is not None
 
 
 def test_one_lucky_process_does_not_give_the_figure():
