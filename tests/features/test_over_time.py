@@ -208,9 +208,17 @@ def test_a_cache_that_would_be_ignored_is_told_before_measuring(
     assert [started for text, started in told if "--attention SDPA uses the cache" in text] == [False] * notes
 
 
+def running_processes():
+    """A load is felt only if it is several times what the machine is doing already."""
+    statuses = [process.info["status"] for process in psutil.process_iter(["status"])]
+    return statuses.count(psutil.STATUS_RUNNING)
+
+
 @pytest.mark.slow
 def test_a_real_competing_load_is_named(check_ir, tmp_path):
     words = ["run", check_ir, "-p", "Hi", "--mode", "fixed", "--max-new-tokens", 128, "--duration", "8s"]
+    # Threads that wait for each other make the speed erratic if the machine is busy from the start.
+    words += ["--threads", 1]
     # It ends by itself, since a kill of the tests does not reach another session.
     busy_loop = "import time\nwhile time.process_time() < 60: pass"
     with subprocess.Popen([*OVBENCH, *map(str, words), "--out", tmp_path / "r"]) as command:
@@ -219,7 +227,7 @@ def test_a_real_competing_load_is_named(check_ir, tmp_path):
         # Linux shares the CPU out by session, and other tests may already use all of this one's share.
         busy = [
             subprocess.Popen([sys.executable, "-c", busy_loop], start_new_session=True)
-            for _ in range(2 * psutil.cpu_count())
+            for _ in range(4 * max(psutil.cpu_count(), running_processes()))
         ]
         try:
             wait_until(lambda: read_store(tmp_path / "r").record.status == "complete")
