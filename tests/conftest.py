@@ -1,7 +1,9 @@
 """What every test may use: real models that are made once, and quick stand-ins for them."""
 
+import contextlib
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.plan import parse_plan
 from ovbench.schema.progress import Progress
 from ovbench.worker import supervisor
+from tests import warm_exporter
 from tests.gguf_files import cached_gguf
 from tests.in_process import launch_in_process
 from tests.scripted import RUNTIME
@@ -25,6 +28,11 @@ from tests.tiny_models import SMOL, cached_tiny_llama
 os.environ.update(NO_TELEMETRY)
 # Tables are fitted to it, and readline sets it for the children of a pytest, such as the one under Wine.
 os.environ.pop("COLUMNS", None)
+# The tests start some thousand processes, each of which would take a second longer to compile its imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+# Python reads this as it starts, so it reaches pytest's parallel workers. pyproject.toml makes it an error.
+os.environ["PYTHONWARNDEFAULTENCODING"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.register_profile("long", derandomize=False, max_examples=2000, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -45,6 +53,8 @@ def _only_what_is_asked_for(request, monkeypatch):
     marks = {mark.name for mark in request.node.iter_markers()}
     if "charts" not in marks:
         monkeypatch.setattr("ovbench.report.write.charts_for", lambda _: ())
+    if "real_exporter" in marks:
+        monkeypatch.delenv(warm_exporter.ADDRESS, raising=False)
     if "real_worker" not in marks:
         as_process = supervisor.launch
 
@@ -66,6 +76,16 @@ def session_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OVBENCH_CACHE", str(folder))
         yield folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _children():
+    """Set up what the processes that the tests start inherit."""
+    # Their libraries' warnings would be in the output that tests read.
+    del os.environ["PYTHONWARNDEFAULTENCODING"]
+    # Windows has no fork, and starts every exporter anew.
+    with contextlib.nullcontext() if sys.platform == "win32" else warm_exporter.serving():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -154,6 +154,7 @@ def test_the_pilot_asks_for_the_rounds_that_the_precision_takes():
 
 
 @pytest.mark.parametrize("paired", [True, False])
+@pytest.mark.slow
 def test_identical_cases_are_called_different_once_in_20(paired):
     rng, tries = random.Random(paired), 300
     alarms = detail_alarms = 0

@@ -22,6 +22,7 @@ from tests.builders import case, generation, stored, workload
 from tests.features.llm_bench.reports import HEADER, llama_test
 from tests.stub_ir import stub_ir
 
+pytestmark = pytest.mark.slow
 PROMPTS, CHOICES = ("run", "m", "--prompts"), ("quality", "m", "--choices")
 PLAN, REPORT = ("sweep",), ("report",)
 MANY = ",".join(map(str, range(1, 4001)))

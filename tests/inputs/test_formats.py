@@ -199,6 +199,7 @@ def test_huge_number(load):
         load("f.json", '{"prompt": "a", "n": ' + "9" * 5000 + "}")
 
 
+@pytest.mark.slow
 def test_prompt_count_limit(load):
     with pytest.raises(InputError, match="more than 100,000 prompts"):
         load("f.txt", "Why?\n" * (MAX_RECORDS + 1))

@@ -93,6 +93,7 @@ def test_int4_from_the_hub_finds_a_group_size_and_works_offline(hub, tiny_hf, mo
         get(model.path, Recipe(weights="int4-npu"))
 
 
+@pytest.mark.real_exporter
 def test_int4_npu_into_a_folder_without_running_untrusted_code(own_cache, hf_copy, tmp_path):
     marker = add_remote_code(hf_copy)
     out = tmp_path / "导出 npu"
@@ -141,6 +142,7 @@ def all_end(processes, seconds):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send Ctrl-C to one process")
+@pytest.mark.real_exporter
 def test_ctrl_c_leaves_nothing(own_cache, tiny_hf):
     command, children = start_an_export(tiny_hf)
     command.send_signal(signal.SIGINT)
@@ -149,6 +151,7 @@ def test_ctrl_c_leaves_nothing(own_cache, tiny_hf):
     assert all_end(children, 0)
 
 
+@pytest.mark.real_exporter
 def test_kill_leaves_no_process_and_the_next_export_tidies_up(own_cache, tiny_hf):
     command, children = start_an_export(tiny_hf)
     command.kill()

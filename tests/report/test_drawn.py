@@ -17,7 +17,7 @@ from ovbench.schema.trial import Contention, Process
 from tests.builders import stored, timed, workload
 from tests.report.samples import LOOPING, holding, scores, speeds, under_load, variant
 
-pytestmark = pytest.mark.charts
+pytestmark = [pytest.mark.slow, pytest.mark.charts]
 
 LENGTHS = [workload(f"in{length}", mode="fixed", input_tokens=length) for length in (32, 256)]
 PRECISIONS = {"INFERENCE_PRECISION_HINT": "bf16", "KV_CACHE_PRECISION": "u8"}

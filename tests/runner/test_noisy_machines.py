@@ -13,6 +13,7 @@ from tests.simulated import machines
 from tests.simulated.machines import MACHINES, calm
 from tests.simulated.runs import TWO_LENGTHS, Model, run, run_comparison
 
+pytestmark = pytest.mark.slow
 ONE_PROMPT = {"p": (32, None)}
 TPOT_MS = Model().tpot_ms()
 

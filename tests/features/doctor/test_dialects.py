@@ -14,6 +14,7 @@ from ovbench.schema.progress import Progress
 from tests.features.servers import scripted
 from tests.features.servers.scripted import END, RefusedError, Script, render, serving
 
+pytestmark = pytest.mark.slow
 DIALECTS = ["vllm", "model-server", "plain"]
 TURNS = "{% for m in messages %}[{{ m.role }}] {{ m.content }}<end>{% endfor %}"
 TEMPLATE = "<bos> " + TURNS + "{% if add_generation_prompt %}[assistant]{% endif %}"

@@ -92,6 +92,7 @@ def test_the_two_probes_of_a_case_take_turns(estimate):
         assert case_calls[-3] != case_calls[-4]
 
 
+@pytest.mark.slow
 def test_the_range_holds_the_true_speed_when_the_noise_is_magnified(estimate, monkeypatch):
     monkeypatch.setenv("LAYERED_NOISE", "0.15")
     thread_counts = ",".join(map(str, range(1, 21)))

@@ -21,6 +21,7 @@ from tests.features.servers.llama import llama_server
 from tests.features.servers.scripted import WORDS, Script, serving
 from tests.gguf_files import cached_gguf
 
+pytestmark = pytest.mark.slow
 QUESTION = TurnInput(token_ids=(), templated=True, messages=(Message(role="user", content="Hello"),))
 MIX = [(workload(mode="fixed", max_new_tokens=5), QUESTION)]
 

@@ -14,6 +14,7 @@ from tests.features.load.test_rows import analysed, cells, finding, level, reque
 from tests.features.load.test_streams import load_on
 from tests.features.servers.scripted import Script, serving
 
+pytestmark = pytest.mark.slow
 THINKS = request(thought="Hm", thinking_tokens=2, answered_ms=140)
 ONLY_THINKS = request(thought="Hm, so", answer="", thinking_tokens=3)
 DOES_NOT_THINK = request(thinking_tokens=0)

@@ -25,6 +25,7 @@ from tests.commands import stored_trials
 from tests.features.servers.llama import free_port
 from tests.features.servers.scripted import END, WORDS, Script, serving
 
+pytestmark = pytest.mark.slow
 KEY = "sk-test-0123456789"
 
 

@@ -7,6 +7,7 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.plan import parse_plan
 from tests.features.servers.scripted import Script, serving
 
+pytestmark = pytest.mark.slow
 LONG_THOUGHT = "".join(f" {number}" for number in range(150))
 
 

@@ -24,6 +24,8 @@ from tests.commands import ovbench_json
 from tests.features.servers.asking import backend_at
 from tests.features.servers.scripted import OWNERS, Script, serving
 
+pytestmark = pytest.mark.slow
+
 
 def send(backend, workload):
     prepared = backend.prepare(workload, first_question(workload))
