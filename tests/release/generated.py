@@ -2,12 +2,15 @@
 
 import inspect
 import re
+import textwrap
 from collections import defaultdict
 from pathlib import Path
 
 from ovbench import registry
 from ovbench.analysis.catalogue import trial_metrics
 from ovbench.analysis.metrics import PROCESS_METRICS
+from ovbench.schema.axes import AXES, CASE_AXES, WORKLOAD_AXES
+from ovbench.schema.options import OPTIONS, option_name
 from tests.release.commands import commands, option_groups
 from tests.release.surface import all_codes
 
@@ -20,11 +23,14 @@ This page is [generated](../../CONTRIBUTING.md#generated-files) from the code, a
 `ovbench COMMAND --help` says. A value that ends in `,...` may be a comma list, which in most makes a
 [sweep](sweeps.md). With `--debug`, any command shows an error's traceback."""
 _LLM_BENCH = "Its flags are in [Coming from llm_bench](llm-bench.md#flags)."
+_LINE_WIDTH = 120
+# These axes are no key of a row. Each holds several settings, which get keys of their own.
+_AXES_OF_MANY_KEYS = ("set", "scheduler_config")
 
 
 def pages():
     """Every page as it should be. A block between the two marks of `_BLOCK` is made anew."""
-    makers = {"findings": _findings, "metrics": _metrics}
+    makers = {"findings": _findings, "metrics": _metrics, "axes": _axes, "gate": _gate}
 
     def made(block):
         return f"{block[1]} {block[2]} -->\n{makers[block[1]](block[2])}\n"
@@ -45,6 +51,30 @@ def _metrics(kind):
     metrics = metrics or registry.load(f"features.{kind}.report:PART").metrics
     lines = [(f"`{one.key}`", one.unit, one.meaning) for one in metrics if one.meaning]
     return _markdown(("Key", "Unit", "Meaning"), lines)
+
+
+def _axes(form):
+    """List the axes as the "options" that sweep them, or as the "keys" that they have in a row."""
+    if form == "keys":
+        keys = [f"`{key}`" for key in AXES if key not in _AXES_OF_MANY_KEYS]
+        return textwrap.fill(", ".join(keys), _LINE_WIDTH)
+    lines = []
+    for varied, axes in (("The case", CASE_AXES), ("The workload", WORKLOAD_AXES)):
+        flags = [f"`{option_name(axis.key)}`" for axis in axes if OPTIONS[axis.key].is_list]
+        lines.append((varied, ", ".join(flags)))
+    return _markdown(("What varies", "Options"), lines)
+
+
+def _gate(_):
+    """List the findings and the figures by which the gate tells that output has become wrong."""
+    names = sorted(code.name for code in all_codes() if code.spoils_output)
+    lines = [(", ".join(f"`{name}`" for name in names), "The finding is new")]
+    for kind in registry.PIPELINES:
+        for metric in trial_metrics(kind):
+            if metric.tolerance is not None:
+                direction = "falls" if metric.better == "higher" else "rises"
+                lines.append((f"`{metric.key}`", f"It {direction} by more than {metric.tolerance:g}"))
+    return _markdown(("Finding or figure", "The gate fails if"), dict.fromkeys(lines))
 
 
 def _markdown(headings, lines):
