@@ -36,7 +36,7 @@ class TurnInput(Frozen):
     tools: str | None = None
     """The tools that it gets with them, as JSON text."""
     text: str | None = None
-    """The text that VLMPipeline or a completions endpoint gets in place of ids. Either may add a BOS."""
+    """The text for VLMPipeline, a completions endpoint or a ChatHistory. The first two may add a BOS."""
     ending: str | None = None
     """The input's last few tokens as text, from a server that has a tokenizer. They may open a thought."""
     silence_limit_s: float | None = None

@@ -68,7 +68,7 @@ def inference_times(result: Any) -> dict[str, float]:
     return times
 
 
-def grammar_ms(result: Any, attention: str | None, *, is_first: bool) -> float | None:
+def grammar_ms(result: Any, attention: str | None, ttft_ms: float, *, is_first: bool) -> float | None:
     """Return the time that a call took to compile its JSON Schema's grammar, or None if that is unknown.
 
     `attention` is GenAI's attention backend, "PA" or "SDPA". `is_first` marks the first such call of a
@@ -80,7 +80,7 @@ def grammar_ms(result: Any, attention: str | None, *, is_first: bool) -> float |
         inference_ms = inference_times(result).get("first_inference_ms")
         if inference_ms is None:
             return None
-        return float(round(metrics.get_ttft().mean - inference_ms, TIME_DIGITS))
+        return round(ttft_ms - inference_ms, TIME_DIGITS)
     compile_times_us = list(metrics.raw_metrics.grammar_compile_times)
     if not compile_times_us:
         return None

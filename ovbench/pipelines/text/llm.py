@@ -24,6 +24,7 @@ from ovbench.pipelines.genai.loading import (
 )
 from ovbench.pipelines.genai.timing import TIME_DIGITS, step_times_ms
 from ovbench.pipelines.text.batching import BatchingSubmitter
+from ovbench.pipelines.text.chat_mode import StateReuse, history_call, tokenizer_times_ms
 from ovbench.pipelines.text.decoding import (
     base_config,
     drafting_counts,
@@ -34,9 +35,10 @@ from ovbench.pipelines.text.decoding import (
 from ovbench.pipelines.text.objects import pipeline_objects
 from ovbench.pipelines.text.prompting import check_context, check_length, refuse_huge_prompt
 from ovbench.pipelines.text.protocols import LogitSource, Scorer, Submitter
-from ovbench.pipelines.text.reuse import NoReuse, PrefixReuse, Reuse, StateReuse
+from ovbench.pipelines.text.reuse import NoReuse, PrefixReuse, Reuse, Start
 from ovbench.pipelines.text.scoring import EchoScorer, open_logit_source
 from ovbench.pipelines.text.sizing import attention_candidates, paged_cache, pipeline_properties
+from ovbench.pipelines.text.text_calls import IdCollector, TextResult
 from ovbench.pipelines.text.thought import divide_output
 from ovbench.pipelines.text.tokenizer_files import describe_files, open_prompter
 from ovbench.schema.backend import Demand, TextSink, TurnInput
@@ -75,6 +77,10 @@ class GenAIBackend:
         check_length(self._case, workload, len(prepared.token_ids))
         # Called only for the errors that it raises.
         self.prompter.stop_ids(workload, model.vocab_size)
+        if workload.is_conversation and prepared.text is None:
+            # SDPA continues a conversation from its text.
+            text = self.prompter.render(workload.formatting, messages)
+            prepared = prepared.model_copy(update={"text": text})
         return prepared
 
     def load(self, demand: Demand) -> None:
@@ -126,16 +132,31 @@ class GenAIBackend:
         extra_stop_ids = self.prompter.stop_ids(workload, self._case.model.vocab_size)
         stop_ids = set(self._description.stop_token_ids) | extra_stop_ids
         config = generation_config(self._case, workload, stop_ids)
-        ids_to_send, is_warm = self._reuse.begin(prepared.token_ids, workload.batch * workload.beams)
+        start = self._reuse.begin(prepared.token_ids, workload.batch * workload.beams, prepared.text)
         stream = Stream(sink) if sink else None
-        call = self._request(prepared, ids_to_send, workload, config, stream)
+        call = self._request(prepared, start, workload, config, stream)
 
         started = time.perf_counter()
         result = call()
         e2e_ms = 1000 * (time.perf_counter() - started)
 
+        is_warm = start.is_warm
+        encoding_ms = 0.0
+        if start.history:
+            # Here the runtime decides what it reads again, and counts only that.
+            is_warm = result.perf_metrics.get_num_input_tokens() < len(prepared.token_ids)
+            encoding_ms, decoding_ms = tokenizer_times_ms(result.perf_metrics)
+            e2e_ms -= encoding_ms + decoding_ms
+        step_ends_ms = step_times_ms(result.perf_metrics, left_out_ms=encoding_ms)
+
         self._reuse.end(prepared.token_ids, result.tokens[0])
         cancelled = bool(stream and stream.cancelled)
+        step_tokens = tuple(result.perf_metrics.raw_metrics.m_batch_sizes)
+        if cancelled and isinstance(result, TextResult):
+            # A streamer never gets the last ids that GenAI held back to look for a stop string.
+            received_count = len(result.tokens[0])
+            step_ends_ms = step_ends_ms[:received_count]
+            step_tokens = step_tokens[:received_count]
         started = time.perf_counter()
         texts = [self.prompter.decode(ids) for ids in result.tokens]
         detokenize_ms = 1000 * (time.perf_counter() - started)
@@ -151,8 +172,8 @@ class GenAIBackend:
         return Generation(
             input_tokens=self._input_tokens(prepared, result),
             outputs=outputs,
-            step_times_ms=step_times_ms(result.perf_metrics),
-            step_tokens=tuple(result.perf_metrics.raw_metrics.m_batch_sizes),
+            step_times_ms=step_ends_ms,
+            step_tokens=step_tokens,
             e2e_ms=round(e2e_ms, TIME_DIGITS),
             tokenize_ms=tokenize_ms,
             detokenize_ms=round(detokenize_ms, TIME_DIGITS),
@@ -165,18 +186,20 @@ class GenAIBackend:
             device_memory_mb=memory_in_use_mb(devices[0]),
             **drafting_counts(self._case, result),
             **inference_times(result),
-            # Only the result of VisionBackend has this.
+            # Only a TextResult has this.
             vision_ms=getattr(result, "vision_ms", None),
-            grammar_compile_ms=self._first_compile_ms(workload.prompt.json_schema, result),
+            grammar_compile_ms=self._first_compile_ms(workload.prompt.json_schema, result, step_ends_ms),
         )
 
-    def _first_compile_ms(self, schema: str | None, result: Any) -> float | None:
+    def _first_compile_ms(
+        self, schema: str | None, result: Any, step_ends_ms: Sequence[float]
+    ) -> float | None:
         """Return the time that this process took to compile a JSON Schema's grammar, at its first use."""
         if not schema:
             return None
         if schema not in self._compile_ms_by_schema:
             is_first = not self._compile_ms_by_schema
-            compile_ms = grammar_ms(result, self._description.attention, is_first=is_first)
+            compile_ms = grammar_ms(result, self._description.attention, step_ends_ms[0], is_first=is_first)
             self._compile_ms_by_schema[schema] = compile_ms
         return self._compile_ms_by_schema[schema]
 
@@ -211,13 +234,9 @@ class GenAIBackend:
         elif kind_of(self._case.device) == "NPU":
             # `prepare` checks later prompts against the lengths that the NPU was compiled for.
             self._case = self._case.model_copy(update={"properties": properties})
-        elif (
-            demand.keep_history
-            and not cache
-            and self._case.model.kind == "text"
-            and hasattr(self._pipeline, "start_chat")
-        ):
-            self._reuse = StateReuse(self._pipeline)
+        elif demand.keep_history and not cache and self._case.model.kind == "text":
+            can_tokenize = not self._case.borrows_tokenizer
+            self._reuse = StateReuse(self._pipeline, self.prompter, can_tokenize=can_tokenize)
 
         # A pipeline with prompt lookup reports no end tokens.
         stop_ids = self._pipeline.get_generation_config().stop_token_ids
@@ -244,14 +263,17 @@ class GenAIBackend:
     def _request(
         self,
         prepared: TurnInput,
-        ids: Sequence[int],
+        start: Start,
         workload: Workload,
         config: Any,
         stream: "Stream | None",
     ) -> Callable[[], Any]:
-        """Return the call that is timed. `ids` are those of the prompt that the pipeline does not hold."""
-        inputs = _as_inputs([ids] * workload.batch)
+        """Return the call that is timed."""
         streamer = stream.write if stream else None
+        if start.history:
+            collector = IdCollector(self.prompter.tokenizer, streamer)
+            return history_call(self._pipeline, start.history, config, collector)
+        inputs = _as_inputs([start.ids_to_send] * workload.batch)
         return lambda: self._pipeline.generate(inputs, config, streamer)
 
     def _input_tokens(self, prepared: TurnInput, result: Any) -> int:

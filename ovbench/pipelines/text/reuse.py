@@ -2,10 +2,11 @@
 
 PagedAttention and SDPA are GenAI's two attention backends. A hybrid model also has layers, such as Mamba's,
 that keep a state, and its prefix cache saves that state only at "checkpoints" some blocks apart.
+SDPA has no prefix cache. `chat_mode.py` has its way to continue a conversation.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from ovbench.pipelines.text.sizing import PagedCache, block_tokens
 
@@ -20,11 +21,16 @@ class Start(NamedTuple):
     ids_to_send: Ids
     is_warm: bool
     """Whether some of the prompt is cached."""
+    history: tuple[str, ...] = ()
+    """The prompts of a ChatHistory to send in place of the ids. The last is this turn's."""
 
 
 class Reuse(Protocol):
-    def begin(self, ids: Ids, sequences: int) -> Start:
-        """Get ready for a call with the prompt `ids`, which generates this many sequences at once."""
+    def begin(self, ids: Ids, sequences: int, text: str | None = None) -> Start:
+        """Get ready for a call with the prompt `ids`, which generates this many sequences at once.
+
+        `text` is the prompt as its template gave it, if that is known.
+        """
 
     def end(self, ids: Ids, generated: Sequence[int]) -> None:
         """Note that the pipeline has read the prompt `ids`, and has generated these ids after it."""
@@ -36,7 +42,7 @@ class Reuse(Protocol):
 class NoReuse:
     """For a pipeline that keeps nothing between calls."""
 
-    def begin(self, ids: Ids, sequences: int) -> Start:
+    def begin(self, ids: Ids, sequences: int, text: str | None = None) -> Start:
         return Start(ids, is_warm=False)
 
     def end(self, ids: Ids, generated: Sequence[int]) -> None:
@@ -57,7 +63,7 @@ class PrefixReuse:
         self._run_prompts = run_prompts
         self._cached_prefixes: set[Ids] = set()
 
-    def begin(self, ids: Ids, sequences: int) -> Start:
+    def begin(self, ids: Ids, sequences: int, text: str | None = None) -> Start:
         is_warm = any(ids[: len(prefix)] == prefix for prefix in self._cached_prefixes)
         return Start(ids, is_warm)
 
@@ -74,31 +80,3 @@ class PrefixReuse:
             tiny_prompts = [divmod(block, _TINY_PROMPT_BASE) for block in range(self._blocks)]
             self._run_prompts(tiny_prompts)
             self._cached_prefixes.clear()
-
-
-class StateReuse:
-    """The chat mode of SDPA attention. It keeps the state of one sequence, and takes the ids that follow."""
-
-    def __init__(self, pipeline: Any) -> None:
-        self._pipeline = pipeline
-        self._held_ids: Ids = ()
-
-    def begin(self, ids: Ids, sequences: int) -> Start:
-        """Send only the new ids if the prompt continues what is held. Otherwise start a new chat."""
-        held_ids = self._held_ids
-        self._held_ids = ()
-        held_count = len(held_ids)
-        continues = 0 < held_count < len(ids) and ids[:held_count] == held_ids
-        if sequences == 1 and continues:
-            return Start(ids[held_count:], is_warm=True)
-        self._pipeline.finish_chat()
-        # A batch or beams run outside chat mode.
-        if sequences == 1:
-            self._pipeline.start_chat()
-        return Start(ids, is_warm=False)
-
-    def end(self, ids: Ids, generated: Sequence[int]) -> None:
-        self._held_ids = (*ids, *generated)
-
-    def forget(self) -> None:
-        self._held_ids = ()

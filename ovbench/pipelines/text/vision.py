@@ -5,7 +5,6 @@ The `prompter` wraps the tokenizer, and finds the text that the pipeline will tu
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import openvino as ov
@@ -17,21 +16,12 @@ from ovbench.pipelines.text.decoding import base_config
 from ovbench.pipelines.text.llm import GenAIBackend, Stream
 from ovbench.pipelines.text.prompting import check_context
 from ovbench.pipelines.text.protocols import Scorer
+from ovbench.pipelines.text.reuse import Start
+from ovbench.pipelines.text.text_calls import IdCollector, TextResult
 from ovbench.pipelines.text.tokenizer import TextPrompter
 from ovbench.schema.backend import TextSink, TurnInput
 from ovbench.schema.case import Media, Message, Workload
 from ovbench.schema.trial import Generation
-
-
-@dataclass
-class _Result:
-    """VLMPipeline's result in the shape of LLMPipeline's, which GenAIBackend reads."""
-
-    tokens: list[list[int]]
-    perf_metrics: Any
-    extended_perf_metrics: Any
-    vision_ms: float | None
-    """The time that it took to turn the pictures and the text into embeddings. None without a picture."""
 
 
 class VisionBackend(GenAIBackend):
@@ -69,18 +59,17 @@ class VisionBackend(GenAIBackend):
         return pipeline
 
     def _request(
-        self, prepared: TurnInput, ids: Sequence[int], workload: Workload, config: Any, stream: Stream | None
-    ) -> Callable[[], _Result]:
+        self, prepared: TurnInput, start: Start, workload: Workload, config: Any, stream: Stream | None
+    ) -> Callable[[], TextResult]:
         """Return the call that is timed. All that can be done before it is done here."""
         text, config.apply_chat_template = self.prompter.as_text(prepared)
-        text_streamer = genai.TextStreamer(self.prompter.tokenizer, stream.write) if stream else None
-        collector = _IdCollector(text_streamer)
+        collector = IdCollector(self.prompter.tokenizer, stream.write if stream else None)
         pictures = _pictures(workload.prompt.images, workload.image_size)
         # The pipeline encodes the pictures anew in each call with a text. It would reuse its work on equal
         # pixels if it were given a ChatHistory.
         images = [ov.Tensor(pixels[None].copy()) for pixels in pictures]
 
-        def call() -> _Result:
+        def call() -> TextResult:
             result = self._pipeline.generate(
                 text, images=images, generation_config=config, streamer=collector
             )
@@ -88,7 +77,7 @@ class VisionBackend(GenAIBackend):
             if images:
                 embedding_us = result.perf_metrics.vlm_raw_metrics.prepare_embeddings_durations
                 vision_ms = sum(embedding_us) / 1000 or None
-            return _Result([collector.ids], result.perf_metrics, result.extended_perf_metrics, vision_ms)
+            return TextResult([collector.ids], result.perf_metrics, result.extended_perf_metrics, vision_ms)
 
         return call
 
@@ -114,25 +103,3 @@ def _pictures(files: tuple[Media, ...], made_up_size: int | None) -> list[Any]:
     if made_up_size:
         pictures.append(made_up_picture(made_up_size))
     return pictures
-
-
-class _IdCollector(genai.StreamerBase):  # type: ignore[misc]
-    """A streamer that keeps every id, the end token too. Only a `text_streamer`, if given, decodes them."""
-
-    def __init__(self, text_streamer: Any) -> None:
-        super().__init__()
-        self.ids: list[int] = []
-        self._text_streamer = text_streamer
-
-    def write(self, token: int | list[int]) -> Any:
-        if isinstance(token, int):
-            self.ids.append(token)
-        else:
-            self.ids += token
-        if self._text_streamer:
-            return self._text_streamer.write(token)
-        return genai.StreamingStatus.RUNNING
-
-    def end(self) -> None:
-        if self._text_streamer:
-            self._text_streamer.end()
