@@ -1,5 +1,6 @@
 """The manual agrees with the code, and with itself."""
 
+import functools
 import re
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -17,13 +18,18 @@ from tests.release.surface import all_codes
 
 ROOT = Path(__file__).parents[2]
 DOCS = sorted((ROOT / "docs").rglob("*.md"))
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *DOCS]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *DOCS]
+
+
+def short(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def text(page):
     return page.read_text(encoding="utf-8")
 
 
+@functools.cache
 def blocks(page):
     return MarkdownIt().enable("table").parse(text(page))
 
@@ -64,7 +70,7 @@ def test_an_axis_has_a_field_of_the_plan_and_an_option_that_takes_a_list(axis):
     assert takes_a_list == (is_swept or axis.key == "set")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=short)
 def test_every_link_leads_somewhere(page):
     broken = []
     for link in map(urlsplit, links(page)):
@@ -76,8 +82,12 @@ def test_every_link_leads_somewhere(page):
     assert broken == []
 
 
-def test_the_readme_lists_every_page():
-    assert {page.relative_to(ROOT).as_posix() for page in DOCS} <= set(links(ROOT / "README.md"))
+@pytest.mark.parametrize("page", DOCS, ids=short)
+def test_a_page_is_in_its_index(page):
+    index = ROOT / "docs/reference/README.md"
+    if page == index or page.parent != index.parent:
+        index = ROOT / "README.md"
+    assert page.relative_to(index.parent).as_posix() in links(index)
 
 
 def test_every_command_that_is_shown_has_those_options():

@@ -40,7 +40,7 @@ _METRICS = (
         better="higher",
         digits=2,
         meaning="The decode speed of the last fifth of the trials, over that of the first fifth. "
-        "Where it slowed, the first stretch ends there and the last begins there. "
+        "After a slowdown, the first fifth holds only trials before it, and the last only trials after it. "
         "Null unless each workload ran twice.",
     ),
     Metric(
