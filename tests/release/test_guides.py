@@ -47,7 +47,7 @@ OPTIONAL_HEADINGS = {"loops", "in", "KV", "cache"}
 def stand_ins(tiny_hf, session_cache):
     """What takes the place of the guides' models, formats and server."""
     reciter = cached_reciter(session_cache)
-    with serving(Script(dialect="llama-server")) as server:
+    with serving(Script(dialect="llama-server", model_path="smol-Q8_0.gguf")) as server:
         yield TINY_WEIGHTS | {
             "HuggingFaceTB/SmolLM2-135M-Instruct": tiny_hf.as_posix(),
             "HuggingFaceTB/SmolLM2-360M-Instruct": reciter.as_posix(),
@@ -61,6 +61,7 @@ def stand_ins(tiny_hf, session_cache):
 def _readers_folder(tiny_ir, tmp_path, monkeypatch):
     """Work in a folder with what the guides say that the reader has already."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "300")  # So no table is split in two.
     copy_of(tiny_ir, tmp_path / "smol-int8")
     set_eos(copy_of(tiny_ir, tmp_path / "my-export"), "<|endoftext|>", 0)
     (tmp_path / "old.csv").write_text(csv_text(one_run()), encoding="utf-8")
@@ -85,6 +86,8 @@ def with_least_work(words):
     """Set the options of LEAST_WORK that the command has."""
     if words[0] == "llm-bench":
         return words  # It has other flags, and measures in one process.
+    if words[0] == "compare" and any(word.endswith(".csv") for word in words):
+        return words  # Stored results are not measured again.
     values = LEAST_WORK
     for option, other_values in LEAST_WORK_WITH.items():
         if option in words:
