@@ -64,7 +64,7 @@ def _readers_folder(tiny_ir, tmp_path, monkeypatch):
     monkeypatch.setenv("COLUMNS", "300")  # So no table is split in two.
     copy_of(tiny_ir, tmp_path / "smol-int8")
     set_eos(copy_of(tiny_ir, tmp_path / "my-export"), "<|endoftext|>", 0)
-    (tmp_path / "old.csv").write_text(csv_text(one_run()), encoding="utf-8")
+    (tmp_path / "old.csv").write_text(csv_text(one_run(inputs=7, outputs=64)), encoding="utf-8")
     for night, tok_s in enumerate([100, 101, 99, 100, 80, 81, 80]):
         save_night(tmp_path / "results", night, tok_s)
 
