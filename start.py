@@ -3,21 +3,32 @@
 python start.py run HuggingFaceTB/SmolLM2-135M-Instruct     any ovbench command
 python start.py test [PYTEST OPTIONS]                       the tests
 python start.py lint                                        ruff, mypy and import-linter
+python start.py install [EXTRA...]                          only install, as before going offline
+
+An ovbench command starts with the core alone. When it comes to need an extra, it runs `start.py install`.
 """
 
+from __future__ import annotations
+
+import contextlib
+import errno
 import hashlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import venv
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PROGRAMS = VENV / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = str(PROGRAMS / "python")
-STAMP = VENV / "installed.sha256"
+CORE = "core"
+# A file for each part that is installed: the core or an extra. ovbench/host/extras.py looks at them too.
+STAMPS = VENV / "installed-by-start"
 IN_PARALLEL = ["--numprocesses", "2", "--dist", "loadfile"]
 LINTERS = (
     ["ruff", "check"],
@@ -28,30 +39,92 @@ LINTERS = (
 )
 
 
-def set_up() -> None:
+def set_up(extras: Collection[str]) -> None:
+    """Install the core and these extras, unless they are there. Earlier extras are kept up to date too."""
     inputs = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
-    wanted = hashlib.sha256(inputs + os.fsencode(ROOT)).hexdigest()
-    if STAMP.exists() and STAMP.read_text(encoding="ascii") == wanted:
+    fingerprint = hashlib.sha256(inputs + os.fsencode(ROOT)).hexdigest()
+    if not outdated_parts(extras, fingerprint):
         return
-    print(f"Installing into {VENV}. The first time takes a few minutes and up to 7 GB.", file=sys.stderr)
-    venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+    STAMPS.mkdir(parents=True, exist_ok=True)
+    with install_lock():
+        # Another command may have installed them while this one waited.
+        parts = outdated_parts(extras, fingerprint)
+        if parts:
+            install(parts)
+        for part in parts:
+            (STAMPS / part).write_text(fingerprint, encoding="ascii")
+
+
+def outdated_parts(extras: Collection[str], fingerprint: str) -> list[str]:
+    stamps = {stamp.name: stamp.read_text(encoding="ascii") for stamp in STAMPS.glob("[a-z]*")}
+    parts = {CORE, *extras, *stamps}
+    return sorted(part for part in parts if stamps.get(part) != fingerprint)
+
+
+@contextlib.contextmanager
+def install_lock() -> Iterator[None]:
+    """Wait until no other start.py installs, as when a fleet's scheduler and host start together."""
+    with (VENV / "install.lock").open("ab") as lock:
+        if sys.platform == "win32":
+            import msvcrt
+
+            while True:
+                try:
+                    msvcrt.locking(lock.fileno(), msvcrt.LK_LOCK, 1)
+                    break
+                except OSError as error:
+                    # It gives up with this error after ten seconds.
+                    if error.errno != errno.EDEADLOCK:
+                        raise
+        else:
+            import fcntl
+
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def install(parts: Collection[str]) -> None:
+    """Install with pip. uv is quicker, but would ignore the user's pip settings, such as the index."""
+    print(f"Installing into {VENV}: {', '.join(parts)}. This can take a few minutes.", file=sys.stderr)
+    command = [PYTHON, "-m", "pip", "install", "--constraint", "constraints.txt"]
+    if CORE in parts:
+        command += ["--editable", "."]
+        if Path(sys.prefix) != VENV:
+            venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+    # Not ".[extra]", which would reinstall ovbench under the command that is waiting for the extra.
+    for extra, libraries in libraries_by_extra().items():
+        if extra in parts:
+            command += libraries
+
+    # The downloads may not fit into a /tmp that is held in memory, and a killed pip would leave them there.
+    downloads = VENV / "install.tmp"
+    downloads.mkdir(exist_ok=True)
+    variables = os.environ | {"TMPDIR": str(downloads)}
     log = VENV / "install.log"
-    install = [
-        PYTHON,
-        "-m",
-        "pip",
-        "install",
-        "--constraint",
-        "constraints.txt",
-        "--editable",
-        ".[export,eval,fleet,dev]",
-    ]
     with log.open("wb") as output:
-        failed = subprocess.run(install, cwd=ROOT, stdout=output, stderr=output, check=False).returncode
+        failed = subprocess.call(command, cwd=ROOT, env=variables, stdout=output, stderr=output)
+    shutil.rmtree(downloads, ignore_errors=True)
     if failed:
         ending = log.read_text(encoding="utf-8", errors="replace").splitlines()[-15:]
         sys.exit("\n".join([*ending, f"error: the installation failed. All of its output is in {log}."]))
-    STAMP.write_text(wanted, encoding="ascii")
+
+
+def libraries_by_extra() -> dict[str, list[str]]:
+    # Imported here, since an older Python lacks it, and is to be told that it is too old.
+    import tomllib
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    return dict(project["optional-dependencies"])
+
+
+def install_ahead(extras: Collection[str]) -> int:
+    known = libraries_by_extra()
+    for extra in extras:
+        if extra not in known:
+            print(f'error: there is no extra "{extra}".\nChoose from {", ".join(known)}.', file=sys.stderr)
+            return 2
+    set_up(extras)
+    return 0
 
 
 def hand_over(command: list[str]) -> int:
@@ -65,12 +138,16 @@ def hand_over(command: list[str]) -> int:
 def main(words: list[str]) -> int:
     if sys.version_info < (3, 11):  # noqa: UP036 - this file runs before anything has checked
         sys.exit("error: ovbench needs Python 3.11 or newer.")
-    set_up()
+    if words[:1] == ["install"]:
+        return install_ahead(words[1:])
     if words[:1] == ["lint"]:
+        set_up(["lint"])
         return max(subprocess.call([str(PROGRAMS / tool), *rest], cwd=ROOT) for tool, *rest in LINTERS)
     if words[:1] == ["test"]:
+        set_up(libraries_by_extra())
         os.chdir(ROOT)
         return hand_over([PYTHON, "-m", "pytest", *IN_PARALLEL, *words[1:]])
+    set_up([])
     return hand_over([PYTHON, "-m", "ovbench", *words])
 
 

@@ -8,13 +8,11 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Literal
 
 import psutil
 
 from ovbench.host.privacy import is_credential
 from ovbench.schema.machine import Device, Environment, Host
-from ovbench.schema.text import shell_line
 from ovbench.schema.version import __version__
 
 _LIBRARIES = ("openvino", "openvino-genai", "openvino-tokenizers", "numpy")
@@ -120,32 +118,3 @@ def _power_plan() -> str | None:
             governors = {file.read_text(encoding="utf-8").strip() for file in files}
             return ", ".join(sorted(governors)) or None
     return None
-
-
-def install_hint(extra: Literal["export", "eval", "fleet"]) -> str:
-    """Return a sentence with the pip command that installs one of ovbench's extras.
-
-    An extra is a set of optional dependencies. The command names those libraries and not "ovbench[extra]",
-    since no package index holds ovbench, and the git clone that it was installed from may be gone.
-    """
-    pip_install = [sys.executable, "-m", "pip", "install"]
-    libraries = _libraries_of_extra(extra)
-    if libraries:
-        command = shell_line([*pip_install, *libraries])
-        return f"Install the {extra} extra:\n  {command}"
-    command = shell_line([*pip_install, f".[{extra}]"])
-    return f"Install the {extra} extra, in the clone of ovbench:\n  {command}"
-
-
-def _libraries_of_extra(extra: str) -> list[str]:
-    """List the requirements of an extra. The list is empty if ovbench itself is not installed."""
-    try:
-        requirements = metadata.requires("ovbench") or []
-    except metadata.PackageNotFoundError:
-        return []
-    libraries = []
-    for requirement in requirements:
-        library, _, marker = requirement.partition(";")
-        if extra in marker:
-            libraries.append(library)
-    return libraries

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Literal
 
 from ovbench.host.children import KILLED, Messages, end_child, start_child
+from ovbench.host.extras import install_on_demand, is_installed_on_demand
 from ovbench.host.files import HeldError, rename, write_atomically
-from ovbench.host.machine import install_hint
+from ovbench.host.installer import install_hint
 from ovbench.models import cache, overlay
 from ovbench.models import config as configs
 from ovbench.models.disk import MOVE_CACHE, Need, cache_root, free_bytes, is_disk_full, require_space
@@ -94,12 +95,14 @@ class Event(Frozen):
 def check_export(source: Source, recipe: Recipe) -> None:
     """Refuse an export that is sure to fail. This needs neither the weights nor the exporter's process."""
     recipe = with_defaults(recipe)
-    _check_recipe_and_exporter(source, recipe)
+    _check_recipe(source, recipe)
+    if not is_installed_on_demand("export"):
+        _require_exporter(source)
     _require_room(source, recipe)
 
 
-def _check_recipe_and_exporter(source: Source, recipe: Recipe) -> None:
-    """Refuse a recipe that does not suit the model, and any export where the exporter is not installed."""
+def _check_recipe(source: Source, recipe: Recipe) -> None:
+    """Refuse a recipe that does not suit the model."""
     if needs_calibration(recipe) and source.kind not in LANGUAGE_KINDS:
         cause = f"--compression {recipe.compression} fits only a language model to a text."
         raise InputError(cause, "Leave it out.")
@@ -110,6 +113,9 @@ def _check_recipe_and_exporter(source: Source, recipe: Recipe) -> None:
     width = configs.hidden_size(source.config)
     if width and recipe.group_size and width % recipe.group_size:
         raise group_does_not_divide(source.typed, recipe.group_size, width)
+
+
+def _require_exporter(source: Source) -> None:
     if cache.installed_exporter() is None:
         raise InputError(
             f"{source.typed} has to be exported to OpenVINO IR, and the exporter is not installed.",
@@ -131,7 +137,9 @@ def _require_room(source: Source, recipe: Recipe) -> None:
 def export(source: Source, recipe: Recipe, request: str, progress: Progress) -> LocalModel:
     """Export a model into the cache, which had nothing for this request, and open the result."""
     recipe = with_defaults(recipe)
-    _check_recipe_and_exporter(source, recipe)
+    _check_recipe(source, recipe)
+    install_on_demand("export")
+    _require_exporter(source)
     exporter_id = str(cache.installed_exporter())
     folder = cache.entry_folder(source.name, recipe.weights, request, exporter_id)
     with cache.reserve(folder, progress) as staging:

@@ -1,12 +1,14 @@
 """Overlays: other releases of transformers, for the model families that the installed one cannot export.
 
 An overlay is a folder of packages in the cache, which goes first on the exporter's PYTHONPATH. Run as a
-program, this file runs pip, and makes it exit if the parent process dies.
+program, this file runs pip or uv, and exits if the parent process dies.
 """
 
 import contextlib
 import os
+import re
 import runpy
+import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -14,6 +16,7 @@ from pathlib import Path
 
 from ovbench.host.children import exit_with_parent, run_child
 from ovbench.host.files import rename, scratch_folder
+from ovbench.host.installer import pip_install, uses_uv
 from ovbench.models.disk import cache_root, signed, unwritable_cache
 from ovbench.schema.errors import InputError
 from ovbench.schema.progress import Progress
@@ -43,7 +46,7 @@ def overlay_folder(release: str) -> Path:
 
 
 def install(release: str, model: str, progress: Progress) -> Path:
-    """Return the folder of a release's overlay. The first time, pip installs it with the user's settings.
+    """Return the folder of a release's overlay. The first time, the user's pip or uv installs it.
 
     Under HF_HUB_OFFLINE a missing overlay is refused. `model` is the model that needs it, for messages.
     """
@@ -63,9 +66,9 @@ def install(release: str, model: str, progress: Progress) -> Path:
             status = run_child(__name__, _pip_arguments(release, scratch / "new"), log)
             if status != 0:
                 log.seek(0)
-                output = log.read().decode(errors="replace").strip()
-                _, _, last_line = output.rpartition("\n")
-                reason = f"pip could not install it: {without_credentials(last_line)[:300]}"
+                cause = _last_error(log.read().decode(errors="replace"))
+                installer = "uv" if uses_uv() else "pip"
+                reason = f"{installer} could not install it: {without_credentials(cause)[:300]}"
                 raise _not_installed_error(release, model, reason)
             # Another command may have installed it meanwhile, and be using it.
             if not _is_complete(folder, release):
@@ -85,19 +88,30 @@ def first_on_path(folder: Path) -> dict[str, str]:
     return {"PYTHONPATH": os.pathsep.join(paths)}
 
 
+def _last_error(output: str) -> str:
+    """Return an installer's last error on one line. uv gives its cause in further lines."""
+    _, *errors = re.split(r"(?im)^(?:error:|\s*×)", output)
+    if not errors:
+        return output.strip().rpartition("\n")[2]
+    paragraph, _, _ = errors[-1].replace("\r", "").partition("\n\n")
+    return " ".join(paragraph.split())
+
+
 def _not_installed_error(release: str, model: str, reason: str) -> InputError:
     arguments = _pip_arguments(release, overlay_folder(release))
-    command = shell_line([sys.executable, "-m", "pip", *arguments])
+    command = shell_line([*pip_install(), *arguments])
     return InputError(
         f"{model} is exported with transformers {release}, which is not in the cache yet, and {reason}",
-        f"Run this where pip finds these wheels, if need be with --find-links FOLDER:\n{command}",
+        f"Run this where these wheels can be found, if need be with --find-links FOLDER:\n{command}",
     )
 
 
 def _pip_arguments(release: str, folder: Path) -> list[str]:
     # Wheels only, since a source package would run its build script.
-    options = ["--no-deps", "--only-binary", ":all:", "--no-user", "--upgrade"]
-    return ["install", *options, "--target", str(folder), *pins(release)]
+    options = ["--no-deps", "--only-binary", ":all:", "--upgrade"]
+    if not uses_uv():
+        options.append("--no-user")
+    return [*options, "--target", str(folder), *pins(release)]
 
 
 def _is_complete(folder: Path, release: str) -> bool:
@@ -106,4 +120,7 @@ def _is_complete(folder: Path, release: str) -> bool:
 
 if __name__ == "__main__":
     exit_with_parent()
+    if uses_uv():
+        sys.exit(subprocess.call([*pip_install(), *sys.argv[1:]]))
+    sys.argv.insert(1, "install")
     runpy.run_module("pip", run_name="__main__", alter_sys=True)

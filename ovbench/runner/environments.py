@@ -11,12 +11,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from ovbench import registry
+from ovbench.host.installer import pip_install
 from ovbench.host.paths import expand_home
 from ovbench.schema.address import is_address
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.machine import Environment
 from ovbench.schema.model import ModelInfo
 from ovbench.schema.plan import split_label
+from ovbench.schema.text import shell_line
 from ovbench.worker import calls
 from ovbench.worker.supervisor import Worker
 
@@ -84,9 +86,10 @@ def _ask_for_environment(typed: str, executable: str, runtime: str) -> Environme
         with Worker(runtime, executable) as worker:
             return worker.call(calls.environment)
     except (OvbenchError, OSError, ValueError) as error:
+        command = shell_line([*pip_install(executable), "openvino-genai", "pydantic", "psutil"])
         raise InputError(
             f"a worker does not start in {typed}: {error}",
-            "It needs Python 3.11 or newer with: pip install openvino-genai pydantic psutil",
+            f"It needs Python 3.11 or newer with: {command}",
         ) from None
 
 

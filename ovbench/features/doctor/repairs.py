@@ -21,8 +21,9 @@ from ovbench.features.doctor.causes import code_of
 from ovbench.features.doctor.model import InspectedModel
 from ovbench.features.doctor.session import Scores
 from ovbench.host.children import run_child
+from ovbench.host.extras import install_on_demand
 from ovbench.host.files import open_atomically
-from ovbench.host.machine import install_hint
+from ovbench.host.installer import install_hint
 from ovbench.models.config import read_json_object
 from ovbench.models.gguf.header import STRING, UINT32, read_header
 from ovbench.models.source import TOKENIZER_IR
@@ -273,6 +274,7 @@ def _copy_tokenizer(folder: Path, source: Path) -> None:
 
 def _convert_tokenizer(folder: Path, template: str | None = None) -> None:
     """Make the tokenizer IR anew from tokenizer.json, and put `template` back if no file holds one."""
+    install_on_demand("export")
     if find_spec("transformers") is None:
         raise InputError(
             "converting a tokenizer needs the export extra.",

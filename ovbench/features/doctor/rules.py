@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from ovbench.analysis.findings import ATTENTION_FALLBACK
 from ovbench.features.doctor.causes import CONTEXT_OVERFLOW, VERSION_MISMATCH
 from ovbench.features.doctor.worker import EngineFault
+from ovbench.host.installer import upgrade_command
 from ovbench.pipelines.text.checks.facts import PromptFacts
 from ovbench.pipelines.text.checks.remedies import Commands
 from ovbench.pipelines.text.checks.templates import TEMPLATE_CONFLICT, first_difference
@@ -57,7 +58,7 @@ def version_findings(
         listing = ", ".join(f"{package} {version}" for package, version in versions.items())
         yield VERSION_MISMATCH.finding(
             f"{listing} are not of one release.",
-            "Let openvino-genai choose the other two: pip install --upgrade openvino-genai",
+            f"Let openvino-genai choose the other two: {upgrade_command('openvino-genai')}",
             installed=versions,
         )
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ovbench.features.estimate.layers import language_section, with_language_section
 from ovbench.host.children import exit_with_parent, run_child
+from ovbench.host.extras import install_on_demand
 from ovbench.host.files import scratch_folder
 from ovbench.models import config as configs
 from ovbench.models.config import Config
@@ -52,6 +53,7 @@ def _missing_keys(section: Config) -> list[str]:
 
 def _default_sizes(config: Config) -> Config:
     """Return the language model's sizes as transformers reads them, or none if it cannot."""
+    install_on_demand("export")
     with scratch_folder() as folder, (folder / "log").open("wb") as log:
         file = folder / "config.json"
         file.write_text(json.dumps(config), encoding="utf-8")

@@ -131,8 +131,10 @@ def _endpoint(address: str, trust: TrustOptions | None) -> "Endpoint":
 
 def _require_extra() -> None:
     """Raise InputError unless the fleet's libraries are installed. Call this before importing its modules."""
-    from ovbench.host.machine import install_hint
+    from ovbench.host.extras import install_on_demand
+    from ovbench.host.installer import install_hint
 
+    install_on_demand("fleet")
     if not (find_spec("distributed") and find_spec("cryptography")):
         raise InputError(
             "a fleet needs Dask distributed and cryptography, which are not both installed.",

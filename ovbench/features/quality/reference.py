@@ -14,8 +14,9 @@ from ovbench.devices import EXACT
 from ovbench.features.quality.session import ScoringSession
 from ovbench.features.quality.spans import Windows
 from ovbench.features.quality.worker import FLOAT32_BYTES
+from ovbench.host.extras import install_on_demand
 from ovbench.host.files import scratch_folder
-from ovbench.host.machine import install_hint
+from ovbench.host.installer import install_hint
 from ovbench.models import config as configs
 from ovbench.models.disk import MOVE_CACHE, Need, cache_root, hash_files, require_space
 from ovbench.models.resolve import materialize
@@ -93,6 +94,7 @@ def spool_folder() -> Iterator[Path]:
 
 def _published_model(source: Source, progress: Progress) -> LocalModel:
     """Fetch and describe a Hugging Face model as it was published, to be run in transformers."""
+    install_on_demand("export")
     if not (find_spec("transformers") and find_spec("torch")):
         raise InputError(
             f"{source.typed} runs in transformers, which is not installed.",

@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ovbench.features.quality.session import ScoringSession
-from ovbench.host.machine import install_hint
+from ovbench.host.extras import install_on_demand
+from ovbench.host.installer import install_hint
 from ovbench.pipelines.text.workloads import STAND_IN_WORKLOAD
 from ovbench.registry import GENAI_RUNTIME
 from ovbench.runner.expand import expand
@@ -128,6 +129,7 @@ def lm_eval_model(model: str | os.PathLike[str], **settings: Any) -> "HarnessMod
 
 def _set_up_lm_eval() -> None:
     """Raise an error unless lm-eval is installed, and set the environment for it."""
+    install_on_demand("eval")
     if importlib.util.find_spec("lm_eval") is None:
         raise InputError("lm-eval is not installed.", install_hint("eval"))
     # Otherwise `datasets` reports each use to its makers, and standard errors are worked out in forks.

@@ -19,7 +19,7 @@ from typing import Any
 from unittest import mock
 
 from ovbench.host.children import exit_with_parent, take_stdout
-from ovbench.host.machine import install_hint
+from ovbench.host.installer import install_hint, upgrade_command
 from ovbench.models import config as configs
 from ovbench.models.checkpoint import load_whole
 from ovbench.models.credentials import without_credentials
@@ -202,7 +202,7 @@ def _genai_has_vision_family(source: Path) -> bool:
 def _unsupported_error(job: Job, family: str | None, reason: str) -> InputError:
     return InputError(
         f'the architecture of {job.typed}, "{family}", is unsupported: {reason}.',
-        "If it is a new language model, try `pip install --upgrade optimum-intel openvino-genai`.",
+        f"If it is a new language model, try:\n  {upgrade_command('optimum-intel', 'openvino-genai')}",
     )
 
 

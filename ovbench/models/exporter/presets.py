@@ -18,6 +18,7 @@ from unittest import mock
 from huggingface_hub.constants import HF_HUB_CACHE
 from optimum.intel.openvino import configuration as optimum
 
+from ovbench.host.installer import install_hint
 from ovbench.models.disk import is_disk_full
 from ovbench.models.export import Event, Job
 from ovbench.models.inspect import weight_format
@@ -70,7 +71,7 @@ def check_preset(job: Job) -> None:
     if not importlib.util.find_spec("datasets"):
         raise InputError(
             f"{cause}, and the package that loads it is not installed.",
-            f"Run `pip install datasets`. {_WITHOUT_A_DATASET}",
+            f"{install_hint('export')}\n{_WITHOUT_A_DATASET}",
         )
 
 
