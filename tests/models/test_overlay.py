@@ -1,8 +1,8 @@
 """Another transformers for the exporter, here with wheels that only have its names."""
 
+import os
 import shlex
 import subprocess
-import zipfile
 
 import pytest
 from huggingface_hub import constants
@@ -10,6 +10,7 @@ from huggingface_hub import constants
 from ovbench.models import cache, overlay
 from ovbench.schema.errors import InputError
 from tests.models.common import Heard
+from tests.wheels import write_wheel
 
 pytestmark = pytest.mark.slow
 RELEASE = "4.55.4"
@@ -20,15 +21,12 @@ def wheels(own_cache, tmp_path, monkeypatch):
     """The user's pip settings name this folder alone."""
     folder = tmp_path / "wheels"
     folder.mkdir()
+    # Without uv on PATH, pip is used whatever has installed ovbench. test_install.py has the cases with uv.
+    monkeypatch.setenv("PATH", os.defpath)
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(folder))
     for name, version in (pin.split("==") for pin in overlay.pins(RELEASE)):
-        about = f"{name}-{version}.dist-info"
-        with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
-            wheel.writestr(f"{name}/__init__.py", "")
-            wheel.writestr(f"{about}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
-            wheel.writestr(f"{about}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-            wheel.writestr(f"{about}/RECORD", "")
+        write_wheel(folder, name, version, {f"{name}/__init__.py": ""})
     return folder
 
 

@@ -1,14 +1,16 @@
-"""ovbench as a user gets it: a wheel built from the sdist, in a new environment outside the checkout."""
+"""ovbench as a user gets it: from a wheel, a git address or a clone, by pip, pipx, uv or start.py.
+
+The real libraries are installed once, into `core`. Where the installer is under test, stand-ins will do.
+"""
 
 import ast
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
-import sysconfig
 import tarfile
-import tomllib
 import venv
 import zipfile
 from importlib import metadata
@@ -16,16 +18,29 @@ from pathlib import Path
 
 import pytest
 
+from ovbench.models import overlay
 from ovbench.schema.text import shell_line
+from tests.commands import ROOT
+from tests.release.installed import (
+    EXTRAS,
+    PROJECT,
+    TOOLS,
+    UNTESTED_VERSION,
+    Installed,
+    library_name,
+    pinned_versions,
+    site_packages,
+    write_stand_ins,
+)
 from tests.tiny_models import SMOL
+from tests.wheels import write_wheel
 
-ROOT = Path(__file__).parents[2]
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-EXTRAS = PROJECT["optional-dependencies"]
-PIP_INSTALL = ("python", "-m", "pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt")
+UV = TOOLS / "uv"
+PIPX = TOOLS / "pipx"
+PIP = (sys.executable, "-m", "pip")
+BRIEF = ("-p", "Hi", "--max-new-tokens", 8, "--repeats", 1, "--rounds", 1)
 # Each is pinned by, or has to suit, a library that we declare.
 BROUGHT_ALONG = {
-    "datasets",
     "openvino",
     "openvino-tokenizers",
     "pydantic-core",
@@ -37,41 +52,55 @@ BROUGHT_ALONG = {
 }
 
 
-class Installed:
-    def __init__(self, folder):
-        self.folder = folder
-        self.programs = folder / "venv" / ("Scripts" if os.name == "nt" else "bin")
-
-    def call(self, program, *words, exit_code=0):
-        environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        done = subprocess.run(
-            [self.programs / program, *map(str, words)],
-            cwd=self.folder,
-            env=environment | {"OVBENCH_CACHE": str(self.folder / "cache")},
-            capture_output=True,
-            encoding="utf-8",
-            timeout=1800,
-            check=False,
-        )
-        assert done.returncode == exit_code, done.stdout + done.stderr
-        return done
-
-    def json(self, *words, **options):
-        return json.loads(self.call("ovbench", *words, "--json", **options).stdout)
-
-    def built(self, pattern):
-        (path,) = (self.folder / "dist").glob(pattern)
-        return path
-
-
 @pytest.fixture(scope="module")
 def core(tmp_path_factory):
     installed = Installed(tmp_path_factory.mktemp("installed"))
-    venv.create(installed.folder / "venv", with_pip=True, symlinks=os.name != "nt")
-    installed.call(*PIP_INSTALL, "build")
     # With no option, it makes the sdist, and the wheel from that.
-    installed.call("python", "-m", "build", "--outdir", "dist", ROOT)
-    installed.call(*PIP_INSTALL, installed.built("*.whl"))
+    installed.run(UV, "build", "--python", sys.executable, "--out-dir", "dist", ROOT)
+    installed.run(UV, "venv", "--python", sys.executable, "venv")
+    pinned = ("--constraint", ROOT / "constraints.txt")
+    installed.run(UV, "pip", "install", "--python", "venv", *pinned, built(installed, "*.whl"))
+    return installed
+
+
+def built(core, pattern):
+    (path,) = (core.folder / "dist").glob(pattern)
+    return path
+
+
+@pytest.fixture(scope="module")
+def stand_ins(core):
+    folder = core.folder / "stand-ins"
+    # These are real, since they do the building and installing.
+    core.run(*PIP, "download", "--dest", folder, "pip", "hatchling", "editables")
+    write_stand_ins(folder, core.venv)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def clone(core):
+    """A git repository with the files of the sdist, under a path with a space."""
+    shutil.unpack_archive(built(core, "*.tar.gz"), core.folder / "unpacked", filter="data")
+    (unpacked,) = (core.folder / "unpacked").iterdir()
+    folder = unpacked.rename(core.folder / "my clone")
+    git = ("git", "-C", folder, "-c", "user.name=A", "-c", "user.email=a@example.invalid")
+    core.run(*git, "init", "--initial-branch", "trunk")
+    core.run(*git, "add", "pyproject.toml", "README.md", "ovbench", "prompts")
+    core.run(*git, "commit", "--no-gpg-sign", "--no-verify", "--message", "All")
+    return folder
+
+
+@pytest.fixture
+def sources(core, clone, tmp_path):
+    # Older pip needs the host.
+    address = clone.as_uri().replace("file://", "git+file://localhost", 1)
+    return {"wheel": shutil.copy(built(core, "*.whl"), tmp_path), "git": f"ovbench @ {address}@trunk"}
+
+
+@pytest.fixture
+def user(stand_ins, tmp_path):
+    installed = Installed(tmp_path, "my venv")
+    installed.use_only(stand_ins)
     return installed
 
 
@@ -83,24 +112,23 @@ def files(folder):
 
 
 def test_the_wheel_holds_the_package_and_the_prompts_and_no_more(core):
-    with zipfile.ZipFile(core.built("*.whl")) as wheel:
+    with zipfile.ZipFile(built(core, "*.whl")) as wheel:
         held = {name for name in wheel.namelist() if ".dist-info/" not in name}
     prompts = {name.replace("prompts/", "ovbench/inputs/builtin/") for name in files("prompts")}
     assert held == files("ovbench") | prompts
 
 
 def test_the_sdist_can_be_tested_and_read(core):
-    with tarfile.open(core.built("*.tar.gz")) as sdist:
+    with tarfile.open(built(core, "*.tar.gz")) as sdist:
         held = {name.partition("/")[2] for name in sdist.getnames()}
     wanted = {"start.py", "constraints.txt", "README.md", "CONTRIBUTING.md"}
     assert wanted.union(*map(files, ("tests", "docs", "benchmarks", "results/example"))) - held == set()
 
 
 def test_the_core_has_no_torch(core):
-    listed = json.loads(core.call("python", "-m", "pip", "list", "--format", "json").stdout)
-    names = {library["name"] for library in listed}
+    names = core.versions().keys()
     assert "ovbench" in names
-    assert not names & {"torch", "transformers", "optimum", "lm_eval", "distributed"}
+    assert not names & {"torch", "transformers", "optimum", "lm-eval", "distributed"}
 
 
 def test_the_core_runs_reports_and_compares(core, tiny_ir):
@@ -132,38 +160,39 @@ def test_a_missing_extra_gives_a_command_that_needs_no_clone(core, tiny_hf, tiny
         "eval": ["quality", tiny_ir, "--tasks", "piqa"],
         "fleet": ["fleet", "certificates", "keys"],
     }
+    before = core.versions()
     said = core.call("ovbench", *words[extra], exit_code=2).stderr
-    assert shell_line(["-m", "pip", "install", *sorted(EXTRAS[extra])]) in said
+    assert "uv pip install --python" in said
     assert str(core.programs) in said
-
-
-def newest(folder, below, requirement):
-    """What pip gives a user today. Only libraries that are newer than those in `below` are installed."""
-    installed = Installed(folder)
-    venv.create(folder / "venv", with_pip=True, symlinks=os.name != "nt")
-    (site_packages(folder / "venv") / "below.pth").write_text(str(site_packages(below)), encoding="utf-8")
-    pip = ("python", "-m", "pip", "install", "--no-compile")
-    installed.call(*pip, "--force-reinstall", "--no-deps", requirement.partition("[")[0])
-    installed.call(*pip, "--upgrade", "--upgrade-strategy", "eager", requirement)
-    return installed
-
-
-def site_packages(environment):
-    return Path(sysconfig.get_path("purelib", "venv", {"base": str(environment)}))
+    assert shell_line(sorted(EXTRAS[extra])) in said
+    assert core.versions() == before
 
 
 def test_the_core_without_constraints(core, tiny_ir, tmp_path):
-    installed = newest(tmp_path, core.folder / "venv", str(core.built("*.whl")))
+    installed = Installed(tmp_path)
+    installed.variables["UV_CACHE_DIR"] = core.variables["UV_CACHE_DIR"]
+    # An installer replaces files and never writes into them, so links will do for a copy.
+    shutil.copytree(core.venv, installed.venv, symlinks=True, copy_function=os.link)
+    upgrade = ("--upgrade", "--reinstall-package", "ovbench", built(core, "*.whl"))
+    installed.run(UV, "pip", "install", "--python", "venv", *upgrade)
+    assert str(installed.venv) in installed.call("ovbench", "fleet", "scheduler", exit_code=2).stderr
     # The Hub is asked first, so this refusal shows that the model was found there.
     assert (
         "exporter is not installed" in installed.call("ovbench", "run", SMOL, "--dry-run", exit_code=2).stderr
     )
-    ran = installed.json("run", tiny_ir, "-p", "Hi", "--max-new-tokens", 8, "--repeats", 1, "--rounds", 1)
+    ran = installed.json("run", tiny_ir, *BRIEF)
     assert [row["output_tokens"] for row in ran["rows"]] == [8, 8]
 
 
 def test_the_extras_without_constraints(core, tiny_hf, tmp_path):
-    installed = newest(tmp_path, sys.prefix, f"{core.built('*.whl')}[export,eval,fleet]")
+    """What pip gives a user today. Only libraries that are newer than the tests' own are installed."""
+    installed = Installed(tmp_path)
+    venv.create(installed.venv, symlinks=os.name != "nt")
+    (site_packages(installed.venv) / "below.pth").write_text(str(site_packages(sys.prefix)), encoding="utf-8")
+    wheel = built(core, "*.whl")
+    pip = ("python", "-m", "pip", "install", "--no-compile")
+    installed.call(*pip, "--force-reinstall", "--no-deps", wheel)
+    installed.call(*pip, "--upgrade", "--upgrade-strategy", "eager", f"{wheel}[export,eval,fleet]")
     scoring = ("--reference", tiny_hf, "--limit", 1, "--window", 128)
     (row,) = installed.json("quality", tiny_hf, "--weights", "int4", "--compression", "gptq", *scoring)[
         "rows"
@@ -172,8 +201,155 @@ def test_the_extras_without_constraints(core, tiny_hf, tmp_path):
     assert 0 < row["kl_mean"] < 0.01
 
 
-def library_name(requirement):
-    return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
+def follow_the_advice_for_a_fleet(user):
+    """Return the words of the command that ovbench gave."""
+    said = user.call("ovbench", "fleet", "certificates", "keys", exit_code=2).stderr
+    assert "distributed" not in user.versions()
+    words = user.paste(said)
+    user.call("ovbench", "fleet", "certificates", "keys")
+    assert user.versions()["distributed"] == UNTESTED_VERSION
+    return words
+
+
+def follow_the_advice_for(user, extra):
+    script = f"from ovbench.host.installer import install_hint; print(install_hint({extra!r}))"
+    return user.paste(user.call("python", "-c", script).stdout)
+
+
+def test_under_pip(user, sources):
+    venv.create(user.venv, symlinks=os.name != "nt")
+    user.run(*PIP, "--python", user.venv, "install", "--no-compile", sources["git"])
+    assert follow_the_advice_for_a_fleet(user)[1:4] == ["-m", "pip", "install"]
+
+
+@pytest.mark.parametrize(("backend", "source"), [("pip", "wheel"), ("uv", "git")])
+def test_under_pipx_the_extra_outlasts_a_reinstall(user, sources, backend, source):
+    user.variables["PIPX_DEFAULT_BACKEND"] = backend
+    user.run(PIPX, "install", "--suffix=-next", sources[source])
+    user.venv = user.folder / "pipx home" / "venvs" / "ovbench-next"
+    assert follow_the_advice_for_a_fleet(user)[:2] == ["pipx", "inject"]
+    user.run(PIPX, "reinstall", "ovbench-next")
+    assert "distributed" in user.versions()
+
+
+def test_under_pipx_two_extras_may_share_a_library(user, sources):
+    user.run(PIPX, "install", "--backend", "uv", sources["wheel"])
+    user.venv = user.folder / "pipx home" / "venvs" / "ovbench"
+    follow_the_advice_for(user, "eval")
+    assert "datasets" in user.versions()
+    follow_the_advice_for(user, "export")
+    assert "optimum-intel" in user.versions()
+
+
+def install_as_uv_tool(user, *words):
+    user.run(UV, "tool", "install", "--python", sys.executable, *words)
+    user.venv = user.folder / "uv tools" / "ovbench"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_as_a_uv_tool_nothing_is_lost_by_the_advice_or_an_upgrade(user, sources, source):
+    install_as_uv_tool(user, sources[source], "--with", "soundfile>=0.1")
+    follow_the_advice_for(user, "eval")
+    words = follow_the_advice_for_a_fleet(user)
+    assert words[:3] == ["uv", "tool", "install"]
+    assert words[-3].startswith("ovbench[eval,fleet] @ ")
+    assert words[-3].endswith({"wheel": ".whl", "git": "@trunk"}[source])
+    assert words[-2:] == ["--with", "soundfile>=0.1"]
+    user.run(UV, "tool", "upgrade", "--reinstall", "ovbench")
+    assert {"distributed", "lm-eval", "soundfile"} <= user.versions().keys()
+
+
+def test_an_editable_uv_tool_stays_so_and_its_constraints_are_not_dropped_silently(user, clone):
+    install_as_uv_tool(user, "--editable", clone, "--constraints", ROOT / "constraints.txt")
+    said = user.call("ovbench", "fleet", "scheduler", exit_code=2).stderr
+    assert f"or uv forgets them. They are in {user.venv / 'uv-receipt.toml'}" in said
+    user.paste(said)
+    assert str(clone) in user.call("python", "-c", "import ovbench; print(ovbench.__file__)").stdout
+
+
+def test_a_uv_tool_whose_wheel_is_gone_still_gets_its_extra(user, sources):
+    install_as_uv_tool(user, sources["wheel"])
+    Path(sources["wheel"]).unlink()
+    assert follow_the_advice_for_a_fleet(user)[:3] == ["uv", "pip", "install"]
+
+
+@pytest.mark.parametrize("installer", ["uv", "pip"])
+def test_in_an_environment_of_uv_with_or_without_uv_on_path(user, sources, installer):
+    user.run(UV, "venv", "--python", sys.executable, user.venv)
+    user.run(UV, "pip", "install", "--python", user.venv, sources["wheel"])
+    if installer == "pip":
+        user.variables["PATH"] = str(user.programs)
+    assert (follow_the_advice_for_a_fleet(user)[0] == "uv") == (installer == "uv")
+
+    wheels = user.folder / "overlay wheels"
+    wheels.mkdir()
+    user.use_only(wheels)
+    if installer == "uv":
+        # Only uv knows where the wheels are.
+        del user.variables["PIP_FIND_LINKS"]
+    script = "from ovbench.models import overlay as o; print(o.install('4.55.4', 'glm', o.Progress()))"
+    refusal = user.call("python", "-c", script, exit_code=1).stderr
+    assert re.search(rf"{installer} could not install it: .*transformers", refusal)
+    for pin in overlay.pins("4.55.4"):
+        name, version = pin.split("==")
+        write_wheel(wheels, name, version, {f"{name}/__init__.py": ""})
+    before = user.versions()
+    folder = user.call("python", "-c", script).stdout.strip()
+    assert Path(folder, "transformers", "__init__.py").is_file()
+    assert user.versions() == before
+
+
+def test_start_installs_each_part_once_and_when_it_is_needed(user, clone, stand_ins, tiny_hf, tiny_ir):
+    root = shutil.copytree(clone, user.folder / "a clone")
+    user.venv = root / ".venv"
+    start = (sys.executable, root / "start.py")
+    nowhere = (user.folder / "nowhere").as_uri()
+
+    def installed_parts():
+        names = {"pydantic": "core", "optimum-intel": "export", "lm-eval": "eval", "distributed": "fleet"}
+        names |= {"mypy": "lint", "pytest": "dev"}
+        return {part for library, part in names.items() if library in user.versions()}
+
+    # Two at once, as a fleet's scheduler and host may be. One installs, and the other waits.
+    command = [*start, "run", tiny_hf, "--dry-run"]
+    options = {"env": user.variables, "cwd": user.folder, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+    with subprocess.Popen([*start, "--version"], stdout=subprocess.DEVNULL, **options) as other:
+        said = user.run(*command).stderr + other.stderr.read()
+    assert other.returncode == 0
+    assert said.count("Installing") == 1
+    assert installed_parts() == {"core"}
+
+    # An extra that cannot be installed is refused with pip's reason, and does not hold up the core.
+    user.variables["PIP_FIND_LINKS"] = nowhere
+    said = user.run(*start, "fleet", "certificates", "keys", exit_code=2).stderr
+    assert "the fleet extra could not be installed" in said
+    assert "No matching distribution found for cryptography" in said
+    assert "Installing" not in user.run(*start, "run", tiny_ir, "--dry-run").stderr
+    user.variables["PIP_FIND_LINKS"] = stand_ins.as_uri()
+
+    # The command of the activated environment installs too, and goes on to use the libraries.
+    user.call("ovbench", "fleet", "certificates", "keys")
+    assert installed_parts() == {"core", "fleet"}
+    assert user.versions()["distributed"] == pinned_versions()["distributed"]
+
+    done = user.run(*start, "run", tiny_hf, *BRIEF, "--json")
+    assert done.stderr.count("Installing the export extra") == 1
+    assert [row["output_tokens"] for row in json.loads(done.stdout)["rows"]] == [8, 8]
+    assert installed_parts() == {"core", "fleet", "export"}
+    assert "Installing" not in user.run(*start, "export", tiny_hf).stderr
+
+    # New tested versions reach the extras that are there, and bring no other.
+    constraints = root / "constraints.txt"
+    pins = re.sub(r"distributed==.*", f"distributed=={UNTESTED_VERSION}", constraints.read_text("utf-8"))
+    constraints.write_text(pins, encoding="utf-8")
+    user.run(*start, "--version")
+    assert user.versions()["distributed"] == UNTESTED_VERSION
+    assert installed_parts() == {"core", "fleet", "export"}
+
+    assert "there is no extra" in user.run(*start, "install", "exprot", exit_code=2).stderr
+    user.run(*start, "test", "--version")
+    stamps = {stamp.name for stamp in (user.venv / "installed-by-start").iterdir()}
+    assert stamps == {"core", *EXTRAS}
 
 
 def test_what_is_imported_and_what_is_declared_agree():
@@ -195,5 +371,10 @@ def test_what_is_imported_and_what_is_declared_agree():
         map(library_name, (*PROJECT["dependencies"], *EXTRAS["export"], *EXTRAS["eval"], *EXTRAS["fleet"]))
     )
     assert needed - declared <= BROUGHT_ALONG
-    # The other two convert SentencePiece tokenizers, such as ChatGLM3's.
-    assert declared - needed == {"openvino-telemetry", "sentencepiece", "protobuf"}
+    # pip is run and not imported. The last two convert SentencePiece tokenizers, such as ChatGLM3's.
+    assert declared - needed == {"openvino-telemetry", "pip", "sentencepiece", "protobuf"}
+
+
+def test_no_message_takes_pip_for_granted():
+    files = (ROOT / "ovbench").rglob("*.py")
+    assert [file.name for file in files if b"pip install" in file.read_bytes()] == ["installer.py"]
