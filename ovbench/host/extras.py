@@ -15,7 +15,7 @@ from ovbench.host.children import exit_with_parent, run_child
 from ovbench.schema.errors import InputError
 
 Extra = Literal["export", "eval", "fleet"]
-_SIZES = {"export": "up to 6 GB", "eval": "about 0.4 GB", "fleet": "about 50 MB"}
+_SIZES = {"export": "about 6 GB on Linux", "eval": "about 0.4 GB", "fleet": "about 50 MB"}
 # start.py keeps a file in this folder for each extra that it has installed to the end.
 _STAMPS = Path(sys.prefix, "installed-by-start")
 _START = Path(sys.prefix).parent / "start.py"

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -17,7 +18,8 @@ from tests.wheels import write_wheel
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 TOOLS = Path(sysconfig.get_path("scripts"))
-"""The folder of uv and pipx."""
+UV = TOOLS / "uv"
+PIPX = TOOLS / "pipx"
 PROGRAMS = "Scripts" if os.name == "nt" else "bin"
 UNTESTED_VERSION = "9999"
 
@@ -28,7 +30,9 @@ class Installed:
     def __init__(self, folder, venv="venv"):
         self.folder = folder
         self.venv = folder / venv
-        self.variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        # Without bytecode, each process would compile the libraries anew.
+        unwanted = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+        self.variables = {name: value for name, value in os.environ.items() if name not in unwanted}
         self.variables |= {
             "PATH": f"{TOOLS}{os.pathsep}{os.environ['PATH']}",
             "OVBENCH_CACHE": str(folder / "cache"),
@@ -71,6 +75,23 @@ class Installed:
         libraries = metadata.distributions(path=[str(site_packages(self.venv))])
         return {library_name(library.name): library.version for library in libraries}
 
+    def resolve(self, requirement, *options):
+        """Return the version that uv chooses for each library that is needed, except ovbench."""
+        (self.folder / "wanted.in").write_text(requirement, encoding="utf-8")
+        compile_ = (UV, "pip", "compile", "--python", sys.executable, "--no-header", "--no-annotate")
+        return _versions_in(self.run(*compile_, *options, "wanted.in").stdout)
+
+    def borrow(self, versions):
+        """Copy the libraries that the tests' environment has in these versions, with their bytecode."""
+        for library in metadata.distributions(path=[str(site_packages(sys.prefix))]):
+            if versions.get(library_name(library.name)) != library.version:
+                continue
+            for path in library.files:
+                if path.parts[0] != ".." and path.locate().is_file():
+                    copy = site_packages(self.venv) / path
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    link_or_copy(path.locate(), copy)
+
     def use_only(self, wheels):
         """Give pip and uv settings that name this folder alone, and a home of their own."""
         for name in list(self.variables):
@@ -94,6 +115,14 @@ class Installed:
         }
 
 
+def link_or_copy(original, copy):
+    """An installer replaces files and never writes into them, so a link will do for a copy."""
+    try:
+        os.link(original, copy)
+    except OSError:
+        shutil.copy2(original, copy)
+
+
 def site_packages(environment):
     return Path(sysconfig.get_path("purelib", "venv", {"base": str(environment)}))
 
@@ -103,8 +132,11 @@ def library_name(requirement):
 
 
 def pinned_versions():
-    lines = (ROOT / "constraints.txt").read_text(encoding="utf-8").splitlines()
-    return {library_name(line): line.partition("==")[2] for line in lines if not line.startswith("#")}
+    return _versions_in((ROOT / "constraints.txt").read_text(encoding="utf-8"))
+
+
+def _versions_in(pins):
+    return {library_name(name): version for name, version in re.findall(r"(?m)^([\w-]+)==(\S+)", pins)}
 
 
 def write_stand_ins(folder, core_venv):

@@ -23,11 +23,13 @@ from ovbench.schema.text import shell_line
 from tests.commands import ROOT
 from tests.release.installed import (
     EXTRAS,
+    PIPX,
     PROJECT,
-    TOOLS,
     UNTESTED_VERSION,
+    UV,
     Installed,
     library_name,
+    link_or_copy,
     pinned_versions,
     site_packages,
     write_stand_ins,
@@ -35,8 +37,6 @@ from tests.release.installed import (
 from tests.tiny_models import SMOL
 from tests.wheels import write_wheel
 
-UV = TOOLS / "uv"
-PIPX = TOOLS / "pipx"
 PIP = (sys.executable, "-m", "pip")
 BRIEF = ("-p", "Hi", "--max-new-tokens", 8, "--repeats", 1, "--rounds", 1)
 # Each is pinned by, or has to suit, a library that we declare.
@@ -59,7 +59,9 @@ def core(tmp_path_factory):
     installed.run(UV, "build", "--python", sys.executable, "--out-dir", "dist", ROOT)
     installed.run(UV, "venv", "--python", sys.executable, "venv")
     pinned = ("--constraint", ROOT / "constraints.txt")
-    installed.run(UV, "pip", "install", "--python", "venv", *pinned, built(installed, "*.whl"))
+    wheel = built(installed, "*.whl")
+    installed.borrow(installed.resolve(f"ovbench @ {wheel.as_uri()}", *pinned))
+    installed.run(UV, "pip", "install", "--python", "venv", *pinned, wheel)
     return installed
 
 
@@ -79,13 +81,15 @@ def stand_ins(core):
 
 @pytest.fixture(scope="module")
 def clone(core):
-    """A git repository with the files of the sdist, under a path with a space."""
-    shutil.unpack_archive(built(core, "*.tar.gz"), core.folder / "unpacked", filter="data")
-    (unpacked,) = (core.folder / "unpacked").iterdir()
-    folder = unpacked.rename(core.folder / "my clone")
+    """A git repository with all that it takes to install, under a path with a space."""
+    folder = core.folder / "my clone"
+    for name in ("ovbench", "prompts"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "constraints.txt", "README.md", "start.py"):
+        shutil.copy(ROOT / name, folder)
     git = ("git", "-C", folder, "-c", "user.name=A", "-c", "user.email=a@example.invalid")
     core.run(*git, "init", "--initial-branch", "trunk")
-    core.run(*git, "add", "pyproject.toml", "README.md", "ovbench", "prompts")
+    core.run(*git, "add", "--all")
     core.run(*git, "commit", "--no-gpg-sign", "--no-verify", "--message", "All")
     return folder
 
@@ -171,8 +175,7 @@ def test_a_missing_extra_gives_a_command_that_needs_no_clone(core, tiny_hf, tiny
 def test_the_core_without_constraints(core, tiny_ir, tmp_path):
     installed = Installed(tmp_path)
     installed.variables["UV_CACHE_DIR"] = core.variables["UV_CACHE_DIR"]
-    # An installer replaces files and never writes into them, so links will do for a copy.
-    shutil.copytree(core.venv, installed.venv, symlinks=True, copy_function=os.link)
+    shutil.copytree(core.venv, installed.venv, symlinks=True, copy_function=link_or_copy)
     upgrade = ("--upgrade", "--reinstall-package", "ovbench", built(core, "*.whl"))
     installed.run(UV, "pip", "install", "--python", "venv", *upgrade)
     assert str(installed.venv) in installed.call("ovbench", "fleet", "scheduler", exit_code=2).stderr
@@ -185,14 +188,19 @@ def test_the_core_without_constraints(core, tiny_ir, tmp_path):
 
 
 def test_the_extras_without_constraints(core, tiny_hf, tmp_path):
-    """What pip gives a user today. Only libraries that are newer than the tests' own are installed."""
+    """What a user gets today. Only libraries that differ from the tests' own are installed."""
     installed = Installed(tmp_path)
+    installed.variables["UV_CACHE_DIR"] = core.variables["UV_CACHE_DIR"]
     venv.create(installed.venv, symlinks=os.name != "nt")
     (site_packages(installed.venv) / "below.pth").write_text(str(site_packages(sys.prefix)), encoding="utf-8")
     wheel = built(core, "*.whl")
-    pip = ("python", "-m", "pip", "install", "--no-compile")
-    installed.call(*pip, "--force-reinstall", "--no-deps", wheel)
-    installed.call(*pip, "--upgrade", "--upgrade-strategy", "eager", f"{wheel}[export,eval,fleet]")
+    # A machine may hold pip to the torch that it has on its disk.
+    caps = re.findall(r"\.constraint='(.*)'", installed.run(*PIP, "config", "list").stdout)
+    options = [f"--constraint={file}" for file in caps]
+    newest = installed.resolve(f"ovbench[export,eval,fleet] @ {wheel.as_uri()}", *options)
+    own = {library_name(library.name): library.version for library in metadata.distributions()}
+    others = [f"{name}=={version}" for name, version in newest.items() if own.get(name) != version]
+    installed.run(UV, "pip", "install", "--python", "venv", "--no-deps", wheel, *others)
     scoring = ("--reference", tiny_hf, "--limit", 1, "--window", 128)
     (row,) = installed.json("quality", tiny_hf, "--weights", "int4", "--compression", "gptq", *scoring)[
         "rows"
@@ -323,7 +331,7 @@ def test_start_installs_each_part_once_and_when_it_is_needed(user, clone, stand_
     user.variables["PIP_FIND_LINKS"] = nowhere
     said = user.run(*start, "fleet", "certificates", "keys", exit_code=2).stderr
     assert "the fleet extra could not be installed" in said
-    assert "No matching distribution found for cryptography" in said
+    assert "cryptography>=43" in said
     assert "Installing" not in user.run(*start, "run", tiny_ir, "--dry-run").stderr
     user.variables["PIP_FIND_LINKS"] = stand_ins.as_uri()
 
@@ -371,8 +379,8 @@ def test_what_is_imported_and_what_is_declared_agree():
         map(library_name, (*PROJECT["dependencies"], *EXTRAS["export"], *EXTRAS["eval"], *EXTRAS["fleet"]))
     )
     assert needed - declared <= BROUGHT_ALONG
-    # pip is run and not imported. The last two convert SentencePiece tokenizers, such as ChatGLM3's.
-    assert declared - needed == {"openvino-telemetry", "pip", "sentencepiece", "protobuf"}
+    # pyproject.toml explains three. The last two convert SentencePiece tokenizers, such as ChatGLM3's.
+    assert declared - needed == {"openvino-telemetry", "pip", "pytablewriter", "sentencepiece", "protobuf"}
 
 
 def test_no_message_takes_pip_for_granted():
