@@ -102,6 +102,7 @@ class Installed:
         self.variables |= {
             "PIP_CONFIG_FILE": os.devnull,
             "PIP_NO_INDEX": "1",
+            "PIP_COMPILE": "0",
             "PIP_FIND_LINKS": wheels.as_uri(),
             "PIP_DISABLE_PIP_VERSION_CHECK": "1",
             "UV_CONFIG_FILE": str(uv_settings),

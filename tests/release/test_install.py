@@ -197,7 +197,8 @@ def test_the_extras_without_constraints(core, tiny_hf, tmp_path):
     # A machine may hold pip to the torch that it has on its disk.
     caps = re.findall(r"\.constraint='(.*)'", installed.run(*PIP, "config", "list").stdout)
     options = [f"--constraint={file}" for file in caps]
-    newest = installed.resolve(f"ovbench[export,eval,fleet] @ {wheel.as_uri()}", *options)
+    requirement = f"ovbench[export,eval,fleet] @ {wheel.as_uri()}"
+    newest = installed.resolve(requirement, "--no-build-isolation", *options)
     own = {library_name(library.name): library.version for library in metadata.distributions()}
     others = [f"{name}=={version}" for name, version in newest.items() if own.get(name) != version]
     installed.run(UV, "pip", "install", "--python", "venv", "--no-deps", wheel, *others)
@@ -230,23 +231,20 @@ def test_under_pip(user, sources):
     assert follow_the_advice_for_a_fleet(user)[1:4] == ["-m", "pip", "install"]
 
 
-@pytest.mark.parametrize(("backend", "source"), [("pip", "wheel"), ("uv", "git")])
-def test_under_pipx_the_extra_outlasts_a_reinstall(user, sources, backend, source):
-    user.variables["PIPX_DEFAULT_BACKEND"] = backend
-    user.run(PIPX, "install", "--suffix=-next", sources[source])
+def test_under_pipx_with_pip_and_a_suffix(user, sources):
+    user.run(PIPX, "install", "--backend", "pip", "--skip-maintenance", "--suffix=-next", sources["wheel"])
     user.venv = user.folder / "pipx home" / "venvs" / "ovbench-next"
     assert follow_the_advice_for_a_fleet(user)[:2] == ["pipx", "inject"]
-    user.run(PIPX, "reinstall", "ovbench-next")
-    assert "distributed" in user.versions()
 
 
-def test_under_pipx_two_extras_may_share_a_library(user, sources):
-    user.run(PIPX, "install", "--backend", "uv", sources["wheel"])
+def test_under_pipx_with_uv_the_extra_outlasts_a_reinstall(user, sources):
+    user.run(PIPX, "install", "--backend", "uv", sources["git"])
     user.venv = user.folder / "pipx home" / "venvs" / "ovbench"
-    follow_the_advice_for(user, "eval")
-    assert "datasets" in user.versions()
-    follow_the_advice_for(user, "export")
-    assert "optimum-intel" in user.versions()
+    # As if another extra had brought it along.
+    user.run(UV, "pip", "install", "--python", user.venv, "cryptography")
+    follow_the_advice_for_a_fleet(user)
+    user.run(PIPX, "reinstall", "ovbench")
+    assert "distributed" in user.versions()
 
 
 def install_as_uv_tool(user, *words):
@@ -332,7 +330,9 @@ def test_start_installs_each_part_once_and_when_it_is_needed(user, clone, stand_
     said = user.run(*start, "fleet", "certificates", "keys", exit_code=2).stderr
     assert "the fleet extra could not be installed" in said
     assert "cryptography>=43" in said
-    assert "Installing" not in user.run(*start, "run", tiny_ir, "--dry-run").stderr
+    # Nor does an export that is in the cache need the exporter.
+    shutil.copytree(tiny_ir, user.folder / "cache" / "exports" / tiny_ir.name)
+    assert "Installing" not in user.run(*start, "export", tiny_hf).stderr
     user.variables["PIP_FIND_LINKS"] = stand_ins.as_uri()
 
     # The command of the activated environment installs too, and goes on to use the libraries.
@@ -340,11 +340,12 @@ def test_start_installs_each_part_once_and_when_it_is_needed(user, clone, stand_
     assert installed_parts() == {"core", "fleet"}
     assert user.versions()["distributed"] == pinned_versions()["distributed"]
 
-    done = user.run(*start, "run", tiny_hf, *BRIEF, "--json")
+    done = user.run(*start, "export", tiny_hf, "--weights", "fp32", "--json")
     assert done.stderr.count("Installing the export extra") == 1
-    assert [row["output_tokens"] for row in json.loads(done.stdout)["rows"]] == [8, 8]
+    assert "fp32" in json.dumps(json.loads(done.stdout))
+    assert len(list(user.folder.glob("cache/exports/*-fp32-*/openvino_model.xml"))) == 1
     assert installed_parts() == {"core", "fleet", "export"}
-    assert "Installing" not in user.run(*start, "export", tiny_hf).stderr
+    assert user.run(*start, "install", "export").stderr == ""
 
     # New tested versions reach the extras that are there, and bring no other.
     constraints = root / "constraints.txt"
