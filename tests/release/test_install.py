@@ -232,7 +232,7 @@ def test_under_pip(user, sources):
 
 
 def test_under_pipx_with_pip_and_a_suffix(user, sources):
-    user.run(PIPX, "install", "--backend", "pip", "--skip-maintenance", "--suffix=-next", sources["wheel"])
+    user.run(PIPX, "install", "--backend", "pip", "--suffix=-next", sources["wheel"])
     user.venv = user.folder / "pipx home" / "venvs" / "ovbench-next"
     assert follow_the_advice_for_a_fleet(user)[:2] == ["pipx", "inject"]
 
