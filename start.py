@@ -73,13 +73,15 @@ def install_lock() -> Iterator[None]:
                     msvcrt.locking(lock.fileno(), msvcrt.LK_LOCK, 1)
                     break
                 except OSError as error:
-                    # It gives up with this error after ten seconds.
-                    if error.errno != errno.EDEADLOCK:
-                        raise
+                    # It gives up with this error after ten seconds, and under Wine with none.
+                    if error.errno not in (errno.EDEADLOCK, 0):
+                        break
         else:
             import fcntl
 
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            # Some network file systems have no locks, and one command alone needs none.
+            with contextlib.suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 
