@@ -61,7 +61,7 @@ def test_json_is_all_that_stdout_holds_and_report_repeats_it(tiny_ir, tmp_path):
         "--mode",
         "fixed",
     ]
-    printed = ovbench_json("run", f"mine={tiny_ir}", *options, "--out", tmp_path / "r")
+    printed = ovbench_json("run", f"mine={tiny_ir}", *options, "--rounds", 2, "--out", tmp_path / "r")
     seen = [
         (row["label"], row["device"], row["input_tokens"], row["output_tokens"]) for row in printed["rows"]
     ]
@@ -167,7 +167,8 @@ def test_the_worker_is_light_and_ends_when_the_parent_is_killed(long_run):
 
 @posix_only
 def test_a_terminal_gets_a_progress_bar_with_an_eta(tiny_ir, tmp_path):
-    with on_a_terminal("run", tiny_ir, "--max-new-tokens", 8, "--out", tmp_path / "r") as (terminal, process):
+    options = ("--max-new-tokens", 8, "--rounds", 2, "--out", tmp_path / "r")
+    with on_a_terminal("run", tiny_ir, *options) as (terminal, process):
         shown = terminal.read()
         assert process.wait() == 0
     assert "━" in shown

@@ -1,7 +1,9 @@
 """Every name that a program can depend on, by where it stands."""
 
+import contextlib
 import importlib
 import inspect
+import io
 import json
 import re
 from collections import defaultdict
@@ -10,10 +12,10 @@ from pathlib import Path
 from pydantic import BaseModel
 
 import ovbench
+from ovbench.cli.main import main
 from ovbench.schema.finding import CODES
 from ovbench.schema.record import RunRecord
 from ovbench.schema.trial import Trial
-from tests.commands import ovbench as command
 from tests.release.commands import commands, option_groups
 
 ROOT = Path(__file__).parents[2]
@@ -59,9 +61,9 @@ def printed(model, scratch):
     ]
     names = defaultdict(set)
     for words in calls:
-        done = command(*words, "--json")
-        assert done.stdout, done.stderr
-        for place, name in _keys(json.loads(done.stdout), f"{words[0]} --json:"):
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            main([*map(str, words), "--json"])
+        for place, name in _keys(json.loads(output.getvalue()), f"{words[0]} --json:"):
             names[place].add(name)
     return names
 

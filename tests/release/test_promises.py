@@ -49,6 +49,7 @@ def test_what_the_last_release_could_not_read_has_a_newer_format_version():
     assert max(int(folder.name) for folder in FORMATS) + is_new == FORMAT_VERSION
 
 
+@pytest.mark.charts
 def test_no_json_key_is_lost(tiny_ir, tmp_path):
     now = printed(tiny_ir, tmp_path)
     # A list that depends on the machine, such as the limits of a probe, may be empty here.
