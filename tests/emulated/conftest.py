@@ -25,11 +25,17 @@ def npu(monkeypatch, tmp_path):
     return "NPU"
 
 
+@pytest.fixture(scope="session")
+def kernel_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("kernels")
+
+
 @pytest.fixture
-def gpu(npu, monkeypatch):
+def gpu(npu, kernel_cache, monkeypatch):
     """Intel's OpenCL runtime for CPUs, which as_gpu.c presents as a GPU."""
     shim, libraries = installed("gpu/as_gpu.so"), HOME / "gpu" / "lib"
     monkeypatch.setenv("OCL_ICD_FILENAMES", str(libraries / "libintelocl.so"))
+    monkeypatch.setenv("KERNEL_CACHE", str(kernel_cache))
     monkeypatch.setenv("LD_LIBRARY_PATH", str(libraries))
     # That runtime needs a newer TBB than the one in OpenVINO's wheel.
     monkeypatch.setenv("LD_PRELOAD", f"{shim} {libraries / 'libtbb.so.12'}")

@@ -1,18 +1,19 @@
-"""Import what the exporter needs, and then run it in a fork for each connection. See __init__.py."""
+"""Import what the exporter needs, and then run a module in a fork for each connection. See __init__.py."""
 
 import gc
 import importlib
 import json
 import os
+import runpy
 import select
 import signal
 import socket
 import sys
 import tempfile
 import threading
+import traceback
 
 PRELOADED = (
-    "ovbench.models.exporter.child",
     "optimum.exporters.openvino.model_configs",
     "optimum.intel.openvino",
     "ovbench.models.exporter.compress",
@@ -32,13 +33,17 @@ def serve(listener):
             importlib.import_module(module)
         gc.freeze()
         if os.fork() == 0:
-            export(connection)
-            os._exit(0)
+            try:
+                run_module(connection)
+            except Exception:
+                traceback.print_exc()
+            finally:
+                os._exit(0)
         connection.close()
 
 
-def export(connection):
-    """Take the place of the process at the other end of the connection."""
+def run_module(connection):
+    """Take the place of the process at the other end of the connection, and send it a byte on success."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     _, streams, _, _ = socket.recv_fds(connection, 1, 3)
     for number, stream in enumerate(streams):
@@ -49,9 +54,10 @@ def export(connection):
     os.environ.update(request["environment"])
     os.chdir(request["folder"])
     tempfile.tempdir = None
-    sys.argv[1:] = [request["job"]]
+    sys.argv[:] = request["words"]
     threading.Thread(target=end_with, args=(connection,), daemon=True).start()
-    sys.modules["ovbench.models.exporter.child"].main()
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    connection.sendall(b"0")
 
 
 def end_with(connection):

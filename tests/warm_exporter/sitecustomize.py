@@ -1,23 +1,38 @@
-"""In the exporter's process, hand the work to the server and wait for it. See __init__.py."""
+"""In a process that would import the exporter, hand the work to the server. See __init__.py."""
 
 import os
 import sys
 
-# An overlay comes before this folder, and needs imports of its own.
-_has_overlay = not os.environ["PYTHONPATH"].startswith(os.path.dirname(__file__))  # noqa: PTH120
-# The Hub's library reads this when it is imported, and the server has it set.
-_is_offline = os.environ.get("HF_HUB_OFFLINE") == "1"
-_address = os.environ.get("OVBENCH_TEST_EXPORTER")
+_EXPORTER = "ovbench.models.exporter.child"
+_MODULES = {
+    _EXPORTER,
+    "ovbench.models.exporter.tokenizer",
+    "ovbench.features.estimate.sizes",
+    "optimum.commands.optimum_cli",
+}
 
-if "ovbench.models.exporter.child" in sys.orig_argv and _address and _is_offline and not _has_overlay:
+
+def _can_be_served(module):
+    # An overlay comes before this folder, and needs imports of its own.
+    has_overlay = not os.environ["PYTHONPATH"].startswith(os.path.dirname(__file__))  # noqa: PTH120
+    # The server has imported the Hub's library offline. Only an export may have to download.
+    may_download = module == _EXPORTER and os.environ.get("HF_HUB_OFFLINE") != "1"
+    return "OVBENCH_TEST_EXPORTER" in os.environ and not has_overlay and not may_download
+
+
+def _hand_over(words):
+    """Have the server run a module with its arguments, and return the exit status."""
     import json
     import socket
 
+    request = {"words": words, "environment": dict(os.environ), "folder": os.getcwd()}  # noqa: PTH109
     with socket.socket(socket.AF_UNIX) as server:
-        server.connect(_address)
+        server.connect(os.environ["OVBENCH_TEST_EXPORTER"])
         socket.send_fds(server, [b"\n"], [0, 1, 2])
-        request = {"job": sys.orig_argv[-1], "environment": dict(os.environ), "folder": os.getcwd()}  # noqa: PTH109
         server.sendall(json.dumps(request).encode() + b"\n")
-        # The fork holds the connection until it ends. The exporter's outcome is in its messages.
-        server.recv(1)
-    os._exit(0)
+        return 0 if server.recv(1) else 1
+
+
+for position, word in enumerate(sys.orig_argv):
+    if word in _MODULES and _can_be_served(word):
+        os._exit(_hand_over(sys.orig_argv[position:]))
