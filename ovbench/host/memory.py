@@ -53,9 +53,9 @@ def last_level_cache_bytes() -> int | None:
     sizes_by_level: dict[int, dict[str, int]] = {}
     for folder in Path("/sys/devices/system/cpu").glob("cpu*/cache/index*"):
         with contextlib.suppress(OSError, ValueError):
-            level = int((folder / "level").read_text())
-            cores = (folder / "shared_cpu_list").read_text().strip()
-            size_kib = int((folder / "size").read_text().strip().removesuffix("K"))
+            level = int((folder / "level").read_text(encoding="ascii"))
+            cores = (folder / "shared_cpu_list").read_text(encoding="ascii").strip()
+            size_kib = int((folder / "size").read_text(encoding="ascii").strip().removesuffix("K"))
             sizes_by_level.setdefault(level, {})[cores] = 1024 * size_kib
     if not sizes_by_level:
         return None
