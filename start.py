@@ -29,7 +29,8 @@ PYTHON = str(PROGRAMS / "python")
 CORE = "core"
 # A file for each part that is installed: the core or an extra. ovbench/host/extras.py looks at them too.
 STAMPS = VENV / "installed-by-start"
-IN_PARALLEL = ["--numprocesses", "2", "--dist", "loadfile"]
+# By default, files with few tests come last. Those take longest, and would leave a core idle.
+IN_PARALLEL = ["--numprocesses", "2", "--dist", "loadfile", "--no-loadscope-reorder"]
 LINTERS = (
     ["ruff", "check"],
     ["ruff", "format", "--check"],

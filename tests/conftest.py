@@ -52,7 +52,7 @@ def _only_what_is_asked_for(request, monkeypatch):
     """Charts take most of a report's time, and starting processes most of a scripted run's."""
     marks = {mark.name for mark in request.node.iter_markers()}
     if "charts" not in marks:
-        monkeypatch.setattr("ovbench.report.write.charts_for", lambda _: ())
+        monkeypatch.setattr("ovbench.report.chart_files.charts_for", lambda _: ())
     if "real_exporter" in marks:
         monkeypatch.delenv(warm_exporter.ADDRESS, raising=False)
     if "real_worker" not in marks:

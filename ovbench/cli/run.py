@@ -71,7 +71,7 @@ def run(
     )
     is_dry_run = planning is not None and planning.dry_run
     models_to_run = () if is_dry_run else models
-    # Worker processes, which will run the models, start up while this one is busy with the imports below.
+    # The worker process that will check the prompts starts up while this one is busy with the imports below.
     with launched_ahead(models_to_run):
         from ovbench.cli.execute import execute_and_show
         from ovbench.schema.plan import parse_plan

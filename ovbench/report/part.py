@@ -93,6 +93,8 @@ class Part(AnalysisPart):
     sections: Callable[[Subject], Iterable[Section]] = nothing
     charts: Callable[[Subject], Iterable[tuple[str, "Chart | None"]]] = nothing
     """Gives pairs of a file name and a chart, or None for no chart. No other one may import Matplotlib."""
+    may_draw_one_row: Callable[[Subject], bool] = lambda _: True
+    """Tells whether a result of a single row can have a chart of this part. False spares Matplotlib."""
     outputs: Callable[[Analysed], Iterable[PromptOutputs]] = nothing
     """Gives what the models wrote, for the page."""
     json: Callable[[Subject], Mapping[str, Any]] = no_values

@@ -111,7 +111,7 @@ def forecast(request: RunRequest) -> Forecast:
 
 def _check_without_running(request: RunRequest) -> Run:
     """Take a run through those of its checks that need no download, no export and no server."""
-    with open_run(request) as run:
+    with open_run(request, measures=False) as run:
         run.prepare(dry_run=True)
         # `unmade` has the cases whose model would need a download, an export or a request to a server.
         is_checked_in_full = not (request.plan.reference or run.prepared.unmade)

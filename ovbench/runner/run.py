@@ -38,6 +38,7 @@ from ovbench.schema.record import RunRecord, Stored
 from ovbench.schema.text import shell_line
 from ovbench.schema.trial import Trial, unresolved_failures
 from ovbench.store.writer import ResultWriter, Writer, claim_folder, timestamp
+from ovbench.worker.launch import launched_ahead
 from ovbench.worker.supervisor import Worker
 
 _Resume = Callable[[Stored, RunRecord], RunRecord]
@@ -208,11 +209,15 @@ class Run:
 
 @contextlib.contextmanager
 def open_run(
-    request: RunRequest, workloads: Sequence[Workload] | None = None, *, folder_prefix: str = ""
+    request: RunRequest,
+    workloads: Sequence[Workload] | None = None,
+    *,
+    folder_prefix: str = "",
+    measures: bool = True,
 ) -> Iterator[Run]:
     """Refuse bad input, claim the folder and work out the cases. On leaving, store how a started run ended.
 
-    `workloads` stand in for those that the plan gives its models.
+    `workloads` stand in for those that the plan gives its models. A dry run has no `measures`.
     """
     plan = request.plan
     runtime = runtime_for(plan.models, request.runtime)
@@ -220,6 +225,8 @@ def open_run(
         open_scoring(request) as scoring,
         claim_folder(request.out, folder_prefix + folder_name(plan), resume=request.resume) as writer,
         Worker(runtime) as worker,
+        # While that worker checks the prompts, the one that will measure the first model starts up.
+        launched_ahead(plan.models if measures and runtime == GENAI_RUNTIME else ()),
     ):
         earlier = writer.reopen() if request.resume else None
         located = locate_inputs(plan, workloads)

@@ -16,9 +16,6 @@ from ovbench.host.children import end_child, start_child
 from ovbench.registry import GENAI_RUNTIME
 from ovbench.schema.address import is_address
 
-# One worker checks the prompts, and one measures the first model.
-_SPARE_WORKERS = 2
-
 
 @dataclass(frozen=True)
 class Launched:
@@ -44,15 +41,14 @@ def launch(runtime: str, python: str | None = None) -> Launched:
 
 @contextlib.contextmanager
 def launched_ahead(models: Sequence[str]) -> Iterator[None]:
-    """Start spare workers for `launch` to hand out, and end the unused ones on leaving.
+    """Start a spare worker for `launch` to hand out, and end it on leaving if it is unused.
 
-    They import OpenVINO while the parent does its own imports and checks, when nothing is being timed yet.
-    None are started if `models` is empty, or if one of them is a server.
+    It imports OpenVINO while the parent does its own imports or checks, when nothing is being timed yet.
+    None is started if `models` is empty, or if one of them is a server.
     """
     try:
         if models and not any(_names_a_server(model) for model in models):
-            for _ in range(_SPARE_WORKERS):
-                _spares.append(_start(GENAI_RUNTIME, None))
+            _spares.append(_start(GENAI_RUNTIME, None))
         yield
     finally:
         while _spares:

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from ovbench.analysis.analyse import analyse
+from ovbench.report.chart_files import charts_for
 from ovbench.report.contents import Report
-from ovbench.report.write import charts_for
 from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import Plan, parse_plan

@@ -21,10 +21,10 @@ from ovbench.cli.main import main
 from ovbench.features.quality.change import change_from, change_from_reference
 from ovbench.pipelines.text import metrics as text_metrics
 from ovbench.pipelines.text import report as text_report
+from ovbench.report.chart_files import charts_for
 from ovbench.report.charts.described import described_chart
 from ovbench.report.charts.style import house_style
 from ovbench.report.contents import Report
-from ovbench.report.write import charts_for
 from ovbench.schema.axes import CASE_AXES, WORKLOAD_AXES
 from ovbench.schema.errors import InputError
 from ovbench.schema.finding import Finding

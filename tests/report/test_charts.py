@@ -1,6 +1,8 @@
 """Which charts are drawn, and that they show the rows' figures."""
 
 import re
+import subprocess
+import sys
 from itertools import combinations
 
 import pytest
@@ -12,12 +14,13 @@ from ovbench.analysis.analyse import analyse
 from ovbench.analysis.merging import analyse_together
 from ovbench.features.load.charts import load_chart
 from ovbench.features.quality.charts import pareto_front
+from ovbench.report.chart_files import charts_for
 from ovbench.report.charts.described import described_chart
 from ovbench.report.charts.style import house_style
 from ovbench.report.contents import Report
-from ovbench.report.write import charts_for
+from ovbench.report.write import may_have_charts
 from ovbench.schema.case import Speculation
-from tests.builders import case, generation, stored, timed, workload
+from tests.builders import case, generation, save, stored, timed, workload
 from tests.report.samples import FIXED, VARIANTS, both_modes, quality, speeds, sweep, under_load, variant
 
 pytestmark = pytest.mark.charts
@@ -60,6 +63,25 @@ def test_one_case_shows_each_mode_and_marks_the_end_token():
     assert (set(fixed.get_ydata()), list(eos.get_xdata()), end.get_xdata()[0]) == ({10}, [2, 3, 4], 4)
     repeated = drawn["repetition"].figure.axes[0].lines[0].get_ydata()
     assert (repeated[9], repeated[10], repeated[-1]) == (0, 100 / 8, 100)
+
+
+@pytest.mark.parametrize(
+    ("ids", "columns", "expected"),
+    [(range(20, 60), (), set()), (range(20, 60), GAPS, {"token_latency"}), ([7, 8] * 20, (), {"repetition"})],
+)
+def test_a_single_row_is_said_to_have_charts_just_when_it_has(ids, columns, expected):
+    result = stored(timed(case(), FIXED, ids=tuple(ids)))
+    assert charts(result, columns=columns).keys() == expected
+    assert may_have_charts(Report(analyse(result), None, columns)) == bool(expected)
+
+
+def test_a_report_without_charts_does_not_import_matplotlib(tmp_path):
+    save(stored(timed(case(), FIXED)), tmp_path / "one")
+    script = "import sys, ovbench; ovbench.read_results('one').write_report()\n"
+    script += "print('matplotlib' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, check=True)
+    assert done.stdout.strip() == b"False"
+    assert (tmp_path / "one" / "report.html").exists()
 
 
 def test_bars_carry_intervals_and_the_speed_up_over_the_baseline():

@@ -7,9 +7,9 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.text import Text
 
 from ovbench.analysis.analyse import analyse
+from ovbench.report.chart_files import charts_for
 from ovbench.report.charts.style import house_style
 from ovbench.report.contents import Report
-from ovbench.report.write import charts_for
 from ovbench.schema.case import Case
 from ovbench.schema.description import Description, Served
 from ovbench.schema.model import ModelInfo

@@ -12,6 +12,7 @@ from matplotlib.text import Text
 
 from ovbench.analysis.analyse import analyse
 from ovbench.cli.main import main
+from ovbench.report.chart_files import charts_for
 from ovbench.report.charts.style import house_style
 from ovbench.report.charts.wrapping import wrap_labels
 from ovbench.report.contents import Report
@@ -19,7 +20,6 @@ from ovbench.report.markdown import summary_markdown
 from ovbench.report.page import render_page
 from ovbench.report.tables import to_csv, trial_records
 from ovbench.report.workbook import workbook
-from ovbench.report.write import charts_for
 from ovbench.schema.text import printable
 from tests.builders import save
 from tests.report.samples import HOSTILE, hostile

@@ -90,18 +90,18 @@ def _overview_cells(analysed: Analysed, summary: CaseSummary) -> Iterator[Cell]:
         yield cell._replace(heading="cold start s")
 
 
-def _charts(subject: Subject) -> Iterator[tuple[str, "Chart"]]:
-    """Yield a file name and a chart with a bar for each case's cold start, split into its parts.
+def _wants_a_chart(subject: Subject) -> bool:
+    is_in_columns = _COLD_START in subject.columns or _LOAD in subject.columns
+    return is_in_columns or _uses_a_compile_cache(subject.analysed)
 
-    There is none unless a case has a compile cache, or --columns asks for the cold start or the load time.
-    """
+
+def _charts(subject: Subject) -> Iterator[tuple[str, "Chart"]]:
+    """Yield a file name and a chart with a bar for each case's cold start, split into its parts."""
     from ovbench.report.charts.bars import Bar, Panel, bar_chart, swatch, whisker_legend
     from ovbench.report.charts.style import COLOURS, cases_to_show, first_few_note
 
     summaries = [summary for summary in subject.summaries if summary.lead[_COLD_START]]
-    is_in_columns = _COLD_START in subject.columns or _LOAD in subject.columns
-    is_wanted = is_in_columns or _uses_a_compile_cache(subject.analysed)
-    if not summaries or not is_wanted:
+    if not summaries or not _wants_a_chart(subject):
         return
     shown = summaries[: cases_to_show(len(summaries))]
 
@@ -136,4 +136,4 @@ def _mean_parts_s(summary: CaseSummary) -> list[float]:
     return [statistics.fmean(times_s) for times_s in zip(*parts_by_process, strict=True)]
 
 
-PART = Part(statements=_statements, overview=_overview_cells, charts=_charts)
+PART = Part(statements=_statements, overview=_overview_cells, charts=_charts, may_draw_one_row=_wants_a_chart)

@@ -16,9 +16,9 @@ from ovbench.analysis.rows import (
     is_number,
     one_row_per_workload,
     varies,
-    workloads_vary,
 )
 from ovbench.analysis.same_work import in_fair_modes
+from ovbench.pipelines.text.chart_needs import asks_for_token_latency
 from ovbench.pipelines.text.token_charts import repetition_chart, token_latency_chart
 from ovbench.report.charts.against import trend_chart
 from ovbench.report.charts.bars import MOST_BARS, Bar, Panel, bar_chart, case_colour, swatch, whisker_legend
@@ -73,7 +73,7 @@ def text_charts(subject: Subject) -> Iterator[tuple[str, Chart | None]]:
     if varies(token_rows, "case"):
         token_rows = one_row_per_workload(token_rows)
     token_caption = caption(analysed, token_rows)
-    if _is_token_latency_asked_about(subject):
+    if asks_for_token_latency(subject):
         yield "token_latency", token_latency_chart(rows, token_caption)
     yield "repetition", repetition_chart(rows, token_caption)
 
@@ -97,11 +97,6 @@ def _trends(rows: Sequence[SpeedRow]) -> list[_Trend]:
         _Trend("speed_by_depth", "depth", "decode_tok_s", varies(rows, "depth")),
         _Trend("prefill_by_depth", "depth", "prefill_tok_s", depths_were_cached),
     ]
-
-
-def _is_token_latency_asked_about(subject: Subject) -> bool:
-    is_a_column = any(key.startswith("itl_") for key in subject.columns)
-    return is_a_column or workloads_vary(subject.analysed.rows, "max_new_tokens")
 
 
 def _lengths_vary(rows: Sequence[SpeedRow]) -> bool:

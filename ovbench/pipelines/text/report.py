@@ -18,6 +18,7 @@ from ovbench.pipelines.text.analysis import (
     row_values,
     speed_in_words,
 )
+from ovbench.pipelines.text.chart_needs import any_output_loops, asks_for_token_latency
 from ovbench.pipelines.text.findings import text_findings
 from ovbench.pipelines.text.glance import glance
 from ovbench.pipelines.text.metrics import METRICS, trial_figures, trial_timing
@@ -91,6 +92,10 @@ def _overview_cells(analysed: Analysed, summary: CaseSummary) -> Iterator[Cell]:
     yield figure_cell(least_valid, "valid_share")._replace(heading="valid JSON")
 
 
+def _may_draw_one_row(subject: Subject) -> bool:
+    return asks_for_token_latency(subject) or any_output_loops(subject.analysed.rows)
+
+
 def _charts(subject: Subject) -> Iterator[tuple[str, "Chart | None"]]:
     from ovbench.pipelines.text.charts import text_charts
 
@@ -109,5 +114,6 @@ PART = Part(
     glance=glance,
     sections=_sections,
     charts=_charts,
+    may_draw_one_row=_may_draw_one_row,
     outputs=outputs_by_prompt,
 )

@@ -18,6 +18,7 @@ from matplotlib.ticker import MaxNLocator
 from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.row_names import case_namer, prompt_in_words, timing_marks, with_marks
 from ovbench.analysis.rows import SpeedRow, group_rows, one_row_per_workload, varies
+from ovbench.pipelines.text.chart_needs import any_output_loops
 from ovbench.pipelines.text.repetition import repeat_flags
 from ovbench.pipelines.text.repetition_units import repetition_units
 from ovbench.pipelines.text.streams import gaps_ms, hides_its_end
@@ -68,7 +69,7 @@ def token_latency_chart(rows: Sequence[SpeedRow], caption: str) -> Chart | None:
 def repetition_chart(rows: Sequence[SpeedRow], caption: str) -> Chart | None:
     """Draw the share of recent 4-grams that are repeats. Return None if no output loops."""
     rows = [row for row in rows if row.samples and row["output_tokens"] > 1]
-    if not any(row["loop_period"] or row["answer_loop_period"] for row in rows):
+    if not any_output_loops(rows):
         return None
     notes = []
     if any(row.samples[0].generation.outputs[0].token_ids is None for row in rows):

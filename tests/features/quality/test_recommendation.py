@@ -10,8 +10,8 @@ from ovbench.analysis.analyse import analyse
 from ovbench.analysis.merging import analyse_together
 from ovbench.cli.main import main
 from ovbench.features.quality.change import change_from, paired_change
+from ovbench.report.chart_files import charts_for
 from ovbench.report.contents import Report
-from ovbench.report.write import charts_for
 from ovbench.schema.plan import Plan
 from ovbench.schema.quality import Evaluation, Score, TextScore
 from ovbench.schema.trial import Failure
