@@ -6,7 +6,7 @@ will be asked of it, and then calls `generate` for each trial.
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Protocol
 
 from ovbench.schema.base import Frozen
@@ -98,7 +98,7 @@ class MemoryNeed:
         return self.least_bytes + self.mapped_bytes
 
     def __add__(self, other: "MemoryNeed") -> "MemoryNeed":
-        return MemoryNeed(*map(operator.add, astuple(self), astuple(other)))
+        return MemoryNeed(*map(operator.add, vars(self).values(), vars(other).values()))
 
 
 class Backend(Protocol):
