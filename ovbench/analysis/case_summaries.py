@@ -5,11 +5,10 @@ one of those rows, which is called the "lead". As far as possible, all cases lea
 In "fixed" mode every answer is forced to the same length, so those rows are preferred.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import NamedTuple
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.catalogue import headlines, metric_of
@@ -17,20 +16,16 @@ from ovbench.analysis.comparison import Comparison, compare_rows
 from ovbench.analysis.matching import Side, matches_within
 from ovbench.analysis.row_names import case_namer, condition_marks, in_mode, prompt_in_words, with_marks
 from ovbench.analysis.rows import SpeedRow, first_preferring_fixed, group_rows
-from ovbench.analysis.same_work import in_fair_modes, lengths_in_words, same_work
+from ovbench.analysis.same_work import in_fair_modes, same_work
 from ovbench.analysis.statistics import CONFIDENCE, widened_confidence
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import Kind
 from ovbench.schema.text import excerpt
 
-
-class _WorkKey(NamedTuple):
-    """What is equal in two cases' rows if they did the same work."""
-
-    workload: str
-    mode_or_source: str
-    """The mode of our own row, or the tool and the lengths of an imported one."""
-    turn: int
+_Work = SpeedRow
+"""A piece of work, for which the first row that did it stands."""
+_RowsByWork = dict[_Work, list[SpeedRow]]
+"""The rows of one case. A work has two only where another tool tests prefill and decoding apart."""
 
 
 @dataclass
@@ -44,6 +39,8 @@ class CaseSummary:
     """Its rows, as `side.rows`. If it is `ranked`, these are only the rows of the work that cases share."""
     ranked: bool
     """Whether it did all the work that the cases share. If not, it is left out of the ranking."""
+    rows_by_work: _RowsByWork
+    """The same rows, under keys that are equal in all cases that did the same work."""
     leads: dict[str, SpeedRow]
     """The row that gives each headline figure, by the figure's key."""
     baseline: "CaseSummary | None" = None
@@ -140,21 +137,23 @@ def _has_case_called(name: str, rows: Sequence[SpeedRow]) -> bool:
 def _new_summaries(measured: Sequence[SpeedRow]) -> list[CaseSummary]:
     """Make a summary for each host and case, as yet without leads or comparisons."""
     cases = [_measured_like_first(case_rows) for case_rows in group_rows(measured, "host", "case")]
-    shared_work = _shared_work(cases)
+    work_of_cases = _group_by_work(cases)
+    shared_work = _shared_work(work_of_cases)
     full_name = case_namer(measured)
     short_name = case_namer(measured, short=len(cases) > 1)
     summaries = []
-    for case_rows in cases:
+    for case_rows, rows_by_work in zip(cases, work_of_cases, strict=True):
         first = case_rows[0]
-        shared_rows = [row for row in case_rows if _work_key(row) in shared_work]
-        is_ranked = len(shared_rows) >= len(shared_work)
-        rows = shared_rows if is_ranked else case_rows
+        is_ranked = all(work in rows_by_work for work in shared_work)
+        kept = {work: rows_by_work[work] for work in shared_work} if is_ranked else rows_by_work
+        kept_rows = set(chain.from_iterable(kept.values()))
         marks = condition_marks(first)
         summary = CaseSummary(
             name=with_marks(full_name(first), marks),
             short_name=with_marks(short_name(first), marks),
-            side=Side(first["case"], rows),
+            side=Side(first["case"], [row for row in case_rows if row in kept_rows]),
             ranked=is_ranked,
+            rows_by_work=kept,
             leads={},
         )
         summaries.append(summary)
@@ -170,18 +169,29 @@ def _measured_like_first(rows: Sequence[SpeedRow]) -> list[SpeedRow]:
     return [row for row in rows if condition_marks(row) == first_conditions]
 
 
-def _work_key(row: SpeedRow) -> _WorkKey:
-    if row.is_imported:
-        # Another tool's prompts are unknown, so their names do not show that two are the same.
-        return _WorkKey(row["workload"], f"{row['source']} {lengths_in_words(row)}", row["turn"])
-    return _WorkKey(row["workload"], row["mode"], row["turn"])
+def _group_by_work(cases: Sequence[Sequence[SpeedRow]]) -> list[_RowsByWork]:
+    """Key the rows of each case by their work. `same_work` decides what is the same, as it does in `compare`.
+
+    Each case is held against the work that earlier cases brought in, and brings in what is left of its own.
+    """
+    # An imported row fits any prompt of its length. If it came first, two such prompts would count as one.
+    own_first = sorted(range(len(cases)), key=lambda index: cases[index][0].is_imported)
+    work_of_cases: list[_RowsByWork] = [{} for _ in cases]
+    known_work: list[list[_Work]] = []
+    for index in own_first:
+        works_by_row = defaultdict(list)
+        for works in known_work:
+            for work, row in same_work(works, cases[index]):
+                works_by_row[row].append(work)
+        if new_work := [row for row in cases[index] if row not in works_by_row]:
+            known_work.append(new_work)
+        for row in cases[index]:
+            for work in works_by_row.get(row, [row]):
+                work_of_cases[index].setdefault(work, []).append(row)
+    return work_of_cases
 
 
-def _by_work(rows: Iterable[SpeedRow]) -> dict[_WorkKey, SpeedRow]:
-    return {_work_key(row): row for row in rows}
-
-
-def _common_work(cases: Sequence[Mapping[_WorkKey, SpeedRow]]) -> list[_WorkKey]:
+def _common_work(cases: Sequence[Mapping[_Work, object]]) -> list[_Work]:
     """Return the work that every one of these cases did, in the order of the first."""
     if not cases:
         return []
@@ -189,22 +199,22 @@ def _common_work(cases: Sequence[Mapping[_WorkKey, SpeedRow]]) -> list[_WorkKey]
     return [work for work in cases[0] if work in common]
 
 
-def _shared_work(cases: Sequence[Sequence[SpeedRow]]) -> set[_WorkKey]:
+def _shared_work(cases: Sequence[_RowsByWork]) -> list[_Work]:
     """Return the work on which cases are ranked.
 
     The cases that did the most frequent work compete, so that one odd or failed case does not empty the set.
     The result is what all of them did, in the modes that compare them fairly.
     """
-    frequencies = Counter(map(_work_key, chain.from_iterable(cases)))
+    frequencies = Counter(chain.from_iterable(cases))
     if not frequencies:
-        return set()
+        return []
     most_frequent, _ = frequencies.most_common(1)[0]
-    all_cases = [_by_work(case_rows) for case_rows in cases]
-    competing = [rows_by_work for rows_by_work in all_cases if most_frequent in rows_by_work]
-    rows_of_each_work = []
+    competing = [rows_by_work for rows_by_work in cases if most_frequent in rows_by_work]
+    rows_of_each_work = {}
     for work in _common_work(competing):
-        rows_of_each_work.append([rows_by_work[work] for rows_by_work in competing])
-    return {_work_key(rows[0]) for rows in in_fair_modes(rows_of_each_work)}
+        rows_of_each_work[work] = tuple(rows_by_work[work][0] for rows_by_work in competing)
+    fair = set(in_fair_modes(list(rows_of_each_work.values())))
+    return [work for work, rows in rows_of_each_work.items() if rows in fair]
 
 
 def _choose_leads(summaries: Sequence[CaseSummary], key: str) -> None:
@@ -216,20 +226,29 @@ def _choose_leads(summaries: Sequence[CaseSummary], key: str) -> None:
     ranked_summaries = []
     ranked_rows = []
     for summary in summaries:
-        rows_by_work = _by_work(row for row in summary.side.rows if row[key])
-        if not rows_by_work:
+        row_by_work = _rows_with_figure(summary, key)
+        if not row_by_work:
             continue
         if summary.ranked:
             ranked_summaries.append(summary)
-            ranked_rows.append(rows_by_work)
+            ranked_rows.append(row_by_work)
         else:
-            summary.leads[key] = first_preferring_fixed(rows_by_work.values())
+            summary.leads[key] = first_preferring_fixed(row_by_work.values())
     common_work = _common_work(ranked_rows)
     if not common_work:
         return
-    lead = first_preferring_fixed(ranked_rows[0][work] for work in common_work)
-    for summary, rows_by_work in zip(ranked_summaries, ranked_rows, strict=True):
-        summary.leads[key] = rows_by_work[_work_key(lead)]
+    lead_work = first_preferring_fixed(common_work)
+    for summary, row_by_work in zip(ranked_summaries, ranked_rows, strict=True):
+        summary.leads[key] = row_by_work[lead_work]
+
+
+def _rows_with_figure(summary: CaseSummary, key: str) -> dict[_Work, SpeedRow]:
+    row_by_work = {}
+    for work, rows in summary.rows_by_work.items():
+        for row in rows:
+            if row[key]:
+                row_by_work[work] = row
+    return row_by_work
 
 
 def _compare_with_baselines(

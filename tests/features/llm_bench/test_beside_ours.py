@@ -5,7 +5,9 @@ import json
 import pytest
 
 from ovbench import read_results
+from ovbench.analysis.case_summaries import summarize_cases
 from ovbench.cli.main import main
+from ovbench.report.results import analysis_of
 from tests import builders
 from tests.features.llm_bench.reports import csv_text, json_text, llama_test, one_run, written
 
@@ -85,3 +87,35 @@ def test_files_of_one_model_are_all_named_and_described_once(tmp_path):
     ]
     (finding,) = results.findings
     assert (finding["message"][:24], len(finding["rows"])) == ("In a.csv, b.csv, c.csv: ", 3)
+
+
+@pytest.mark.parametrize("old_first", [True, False])
+@pytest.mark.parametrize(
+    ("text", "speed_ups"),
+    [
+        (csv_text(one_run(inputs=50, outputs=8, step_ms=20.0, ttft_ms=50.0)), (2, 0.5)),
+        (json.dumps([llama_test(512, 0, 900), llama_test(50, 0, 80), llama_test(0, 8, 64)]), (0.8, 0.8)),
+    ],
+    ids=["llm_bench", "llama-bench"],
+)
+def test_a_report_ranks_what_compare_matches(ours, tmp_path, text, speed_ups, old_first):
+    places = [written(tmp_path, text), ours]
+    if not old_first:
+        places.reverse()
+        speed_ups = tuple(1 / speed_up for speed_up in speed_ups)
+    first, second = summarize_cases(analysis_of(read_results(*places)))
+    assert (first.ranked, second.ranked) == (True, True)
+    assert tuple(one.speed_up for one in second.comparisons.values()) == pytest.approx(speed_ups)
+
+
+def test_a_report_does_not_rank_other_lengths(ours, tmp_path):
+    summaries = summarize_cases(analysis_of(read_results(ours, written(tmp_path, csv_text(one_run())))))
+    assert [summary.ranked for summary in summaries] == [True, False]
+
+
+def test_an_imported_row_does_not_make_two_prompts_one(ours, tmp_path):
+    old = written(tmp_path, csv_text(one_run(inputs=50, outputs=8)))
+    entries = builders.timed(builders.case("other"), builders.workload(text="Bye", mode="fixed"))
+    other = builders.save(builders.stored(entries), tmp_path / "other")
+    summaries = summarize_cases(analysis_of(read_results(old, ours, other)))
+    assert [summary.ranked for summary in summaries] == [True, True, False]
