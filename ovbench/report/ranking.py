@@ -30,18 +30,21 @@ _NOUN_BY_SETTING = {
     "threads": "number of threads",
 }
 _VERDICT_WORDS = {"faster": "higher", "same": "the same", "slower": "lower", "inconclusive": "undecided"}
+_HOW_TO_DECIDE = "Measure again with more --rounds, or on a quieter machine."
 
 
 class _Wording(NamedTuple):
     sentence: str
     title: str
     """A short form for a chart, which claims no more than the sentence."""
+    needs_more_rounds: bool = False
 
 
 def lead_statements(subject: Subject) -> Iterator[Statement]:
     """Say for each headline figure which case leads. Statements after the first are cut if room is short."""
     rank = Rank.SPEED
     previous_obstacle = None
+    has_advised = False
     for key in headlines(subject.analysed.record.kind):
         ranking = ranked_by(subject.contenders, key)
         if len(ranking) < 2:
@@ -49,7 +52,10 @@ def lead_statements(subject: Subject) -> Iterator[Statement]:
         obstacle = obstacle_to_ranking(ranking, key)
         title = _title_without_a_lead(ranking, key)
         if obstacle is None:
-            text, title = _describe_lead(ranking, key)
+            text, title, needs_more_rounds = _describe_lead(ranking, key)
+            if needs_more_rounds and not has_advised:
+                text += f" {_HOW_TO_DECIDE}"
+                has_advised = True
         elif obstacle == previous_obstacle:
             text = f"{_best_against_second(ranking, key)}, with the same doubt."
         else:
@@ -203,30 +209,31 @@ def _describe_lead(ranking: Sequence[CaseSummary], key: str) -> _Wording:
     confidence = widened_confidence(len(rivals))
     comparisons = []
     without_interval = []
-    not_beaten = []
+    level = []
+    undecided = []
     for rival in rivals:
         comparison = compare_summaries(rival, best, key, confidence)
         if comparison is None or comparison.half_width is None:
             without_interval.append(rival.short_name)
             continue
         comparisons.append(comparison)
-        if comparison.verdict != "faster":
-            not_beaten.append(rival.short_name)
+        if comparison.verdict == "same":
+            level.append(rival.short_name)
+        elif comparison.verdict != "faster":
+            undecided.append((rival, comparison))
 
     if without_interval:
         from_whom = f" from {joined_names(without_interval)}" if comparisons else ""
         doubt = f"a single process cannot show a difference{from_whom}"
         return _Wording(f"{_best_against_second(ranking, key)}, but {doubt}.", no_lead_title)
 
-    other_verdicts = {comparison.verdict for comparison in comparisons} - {"faster"}
-    if other_verdicts == {"same"}:
-        names = joined_names([best.name, *not_beaten])
-        short_names = joined_names([best.short_name, *not_beaten])
+    if undecided:
+        return _Wording(_undecided_lead(best, undecided, key), no_lead_title, needs_more_rounds=True)
+    if level:
+        names = joined_names([best.name, *level])
+        short_names = joined_names([best.short_name, *level])
         are_level = f"are level on {words.best}: about {figure}"
         return _Wording(f"{names} {are_level}, within {MARGIN:.0%}.", f"{short_names} {are_level}")
-    if not_beaten:
-        doubt = f"cannot be told apart from {joined_names(not_beaten)}"
-        return _Wording(f"{best.name} measured {words.best}, {figure}, but {doubt}.", no_lead_title)
 
     second = rivals[0]
     lead = comparisons[0]
@@ -236,6 +243,22 @@ def _describe_lead(ranking: Sequence[CaseSummary], key: str) -> _Wording:
         f"({lead.interval_in_words}{_unpaired_remark(best, second, lead)})."
     )
     return _Wording(sentence, f"{best.short_name} {words.claim}: {figure}")
+
+
+def _undecided_lead(best: CaseSummary, undecided: Sequence[tuple[CaseSummary, Comparison]], key: str) -> str:
+    """Say that the lead over these rivals is open, and how wide the interval against the nearest one is.
+
+    The figures may be far apart, so this must not read as if the cases were equal.
+    """
+    nearest, comparison = undecided[0]
+    sentence = (
+        f"{_best_against_second([best, nearest], key)}, but the run was too noisy or too short to decide: "
+        f"it may be {comparison.speed_up_low:.2f} to {comparison.speed_up_high:.2f} times as fast "
+        f"({comparison.confidence_in_words} interval)."
+    )
+    if others := [rival.short_name for rival, _ in undecided[1:]]:
+        sentence += f" Its lead over {joined_names(others)} is open too."
+    return sentence
 
 
 def _unpaired_remark(summary: CaseSummary, other: CaseSummary, comparison: Comparison) -> str:

@@ -47,14 +47,14 @@ SAID = {
 }
 UNDECIDED = {
     "level": (speeds({"a": 50, "b": 50.5}, noise=0.001), "b and a are level on the highest decode speed"),
-    "scatter": (speeds({"a": 50, "b": 52}, noise=0.08), "cannot be told apart"),
+    "scatter": (speeds({"a": 50, "b": 52}, noise=0.08), "too noisy or too short to decide"),
     "one round": (speeds({"a": 20, "b": 50}, rounds=1), "a single process cannot show a difference"),
     "noise": (
         stored([*timed(case("b"), FIXED, 50), *((*entry, more | BUSY) for *entry, more in A)]),
         "but that is not certain, since the figures carry a warning (noisy-machine).",
     ),
     "streamed": (stored([*A, *timed(case("b"), FIXED, 50, streamed=True)]), "not measured alike (streamed)"),
-    "other work": (stored([*A, *timed(case("b"), workload("other"), 50)]), "so they are not ranked"),
+    "other work": (stored([*A, *timed(case("b"), workload("other", "Bye"), 50)]), "so they are not ranked"),
     "failed": (
         stored(
             [
@@ -121,3 +121,31 @@ def test_it_is_that_quotient_also_where_a_round_is_missing():
     base, other = Report(analyse(stored([*a, *timed(case("b"), FIXED)[2:]]))).summary_records
     assert other["decode_tok_s_speedup"] == pytest.approx(other["decode_tok_s"] / base["decode_tok_s"])
     assert other["decode_tok_s_verdict"] == "inconclusive", "the rounds that both ran show no difference"
+
+
+def test_a_prompt_under_another_name_is_the_same_work():
+    renamed = FIXED.model_copy(update={"prompt": FIXED.prompt.model_copy(update={"id": "renamed"})})
+    assert "b generates fastest" in conclusion(stored([*A, *timed(case("b"), renamed, 50, noise=0)]))
+
+
+def by_round(label, speeds_tok_s):
+    entries = []
+    for index, tok_s in enumerate(speeds_tok_s):
+        entries.append(timed(case(label), FIXED, tok_s, repeats=1, noise=0)[index])
+    return entries
+
+
+def test_figures_far_apart_are_called_undecided_and_not_alike():
+    result = stored([*by_round("a", [28.1] * 3), *by_round("b", [60.9 / 1.4, 60.9, 60.9 * 1.4])])
+    statement = Report(analyse(result)).statements[0]
+    # Student's factor for three rounds is 4.303, so the interval is 2.167 times exp(±4.303 ln(1.4) / √3).
+    assert statement.text == (
+        "b measured the highest decode speed, 60.9 tokens/s against 28.1 tokens/s for a, but the run was too "
+        "noisy or too short to decide: it may be 0.94 to 5.00 times as fast (95% interval). "
+        "Measure again with more --rounds, or on a quieter machine."
+    )
+
+
+def test_the_advice_is_given_once_and_each_open_rival_is_named():
+    text = conclusion(speeds({"a": 50, "b": 51, "c": 52}, noise=0.08))
+    assert (text.count("too short to decide"), text.count("is open too"), text.count("--rounds")) == (2, 2, 1)
