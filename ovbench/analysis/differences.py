@@ -19,6 +19,10 @@ Differences = dict[str, tuple[str, str]]
 MACHINE_FACTS = {"host", "cpu", "memory", "logical cores", "usable cores"}
 """The names of the facts that differ if a measurement was made on another machine."""
 _SHORT_HASH_LENGTH = 12
+# The facts that say which model it was, the most readable first. Another model changes most of them at once.
+_MODEL_FACTS = ("model", "model source", "model revision", "model files", "model size")
+# These explain a change of speed best, so they are said first.
+_LEADING_FACTS = ("measured by", "engine", "weights", *_MODEL_FACTS)
 
 
 def setup_facts(hosts: Iterable[Host], environments: Iterable[Environment]) -> dict[str, str]:
@@ -116,9 +120,22 @@ def differing_facts(earlier: dict[str, str], later: dict[str, str]) -> Differenc
 
 
 def differences_in_words(differences: Differences) -> str:
-    """List the differences, as in "threads: 4 to 8; weights: int8 to int4"."""
-    clauses = [f"{name}: {then} to {now}" for name, (then, now) in differences.items()]
-    return "; ".join(clauses)
+    """List the differences, the most telling first, as in "weights: int8 to int4; threads: 4 to 8".
+
+    A change of model is said once, by its most readable fact.
+    """
+    changes = {name: f"{then} to {now}" for name, (then, now) in differences.items()}
+    model_changes = {name: changes.pop(name) for name in _MODEL_FACTS if name in changes}
+    if model_changes:
+        name, *other_names = model_changes
+        changes[name] = model_changes[name]
+        # A new name alone does not show whether the files are other ones.
+        if "model size" in other_names:
+            changes[name] += f" ({model_changes['model size']})"
+        elif "model files" in other_names:
+            changes[name] += " (other files)"
+    leading = {name: changes.pop(name) for name in _LEADING_FACTS if name in changes}
+    return "; ".join(f"{name}: {change}" for name, change in (leading | changes).items())
 
 
 def setup_differences(earlier: RunRecord, later: RunRecord) -> Differences:

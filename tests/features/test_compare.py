@@ -5,12 +5,15 @@ import re
 import pytest
 
 from ovbench.analysis.analyse import analyse
+from ovbench.analysis.differences import differences_in_words
 from ovbench.analysis.matching import matches_between, matches_within
 from ovbench.features.compare.analysis import compare
+from ovbench.features.compare.decided import verdicts_stand
 from ovbench.features.compare.gate import Criteria
 from ovbench.features.compare.report import comparison_markdown
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import parse_settings
+from ovbench.schema.trial import Failure
 from tests.builders import case, stored, timed, workload
 
 FOUR = {f"p{number}": {} for number in range(1, 5)}
@@ -93,3 +96,62 @@ def test_a_run_that_is_compared_with_itself_is_told_so():
     a, b = (analyse(stored(timed(case(), workload()))) for _ in "AB")
     compared = compare([a, b], matches_between(a, b, ("A", "B")), Criteria())
     assert "A and B are one and the same run." in [finding.message for finding in compared.findings]
+
+
+def rounds_of(label, speeds_tok_s, ttfts_ms=(100, 100, 100), prompt="p1", **fields):
+    """Three rounds of one prompt, each with its own figures."""
+    asked = workload(prompt, prompt, mode="fixed")
+    entries = []
+    for index, (tok_s, ttft_ms) in enumerate(zip(speeds_tok_s, ttfts_ms, strict=True)):
+        entries.append(timed(case(label), asked, tok_s, ttft_ms, repeats=1, noise=0, **fields)[index])
+    return entries
+
+
+STEADY = (100, 100, 100)
+UNSURE = (95, 100, 105)
+CRASH = (case("b"), workload("p1", "p1", mode="fixed"), Failure(cause="crash", stage="generate", message=""))
+MAY_STOP = {
+    "surely slower, TTFT open": (rounds_of("b", (76, 77, 78), UNSURE), True),
+    "TTFT surely slower, decode open": (rounds_of("b", UNSURE, (149, 150, 151)), True),
+    "slower only at the confidence shown": (rounds_of("b", (74, 77, 80), UNSURE), False),
+    "a failed trial": ([*rounds_of("b", UNSURE), CRASH], True),
+    "broken output": (rounds_of("b", UNSURE, text="\ufffd" * 40), True),
+    "no loss, TTFT open": (rounds_of("b", STEADY, UNSURE), False),
+    "no loss, and perhaps a gain": (rounds_of("b", (103, 104, 105)), True),
+}
+
+
+@pytest.mark.parametrize(("b_entries", "stops"), MAY_STOP.values(), ids=MAY_STOP)
+def test_measuring_ends_once_the_gates_outcome_stands(b_entries, stops):
+    result = stored([*rounds_of("a", STEADY), *b_entries], status="running")
+    assert verdicts_stand(result, Criteria(fail_slower="5%")) is stops
+    assert not verdicts_stand(result, Criteria())
+
+
+@pytest.mark.parametrize(("speeds_tok_s", "stops"), [((69.9, 70, 70.1), True), ((93.5, 94, 94.5), False)])
+def test_one_prompt_ends_measuring_only_if_it_is_surely_past_the_limit(speeds_tok_s, stops):
+    entries = [*rounds_of("a", STEADY), *rounds_of("b", speeds_tok_s)]
+    entries += [*rounds_of("a", STEADY, prompt="p2"), *rounds_of("b", (140, 140, 140), prompt="p2")]
+    assert verdicts_stand(stored(entries), Criteria(fail_slower="5%")) is stops
+
+
+NAME = {"model": ("old", "new"), "model source": ("b/old", "b/new")}
+FILES = {"model files": ("c6d8", "2255")}
+SIZE = {"model size": ("129 MiB", "257 MiB")}
+
+
+@pytest.mark.parametrize(
+    ("differences", "words"),
+    [
+        (
+            {"os": ("6.1", "6.2")} | NAME | SIZE | FILES | {"weights": ("int8", "fp16")},
+            "weights: int8 to fp16; model: old to new (129 MiB to 257 MiB); os: 6.1 to 6.2",
+        ),
+        (NAME | FILES, "model: old to new (other files)"),
+        (NAME, "model: old to new"),
+        (FILES, "model files: c6d8 to 2255"),
+        (SIZE, "model size: 129 MiB to 257 MiB"),
+    ],
+)
+def test_a_change_of_model_is_said_once(differences, words):
+    assert differences_in_words(differences) == words

@@ -103,7 +103,6 @@ def _remark_on_missing_figure(row: SpeedRow) -> str:
 def _check_speeds(gate: Gate, pair: ComparedPair, b_name: str) -> None:
     """Have the gate judge each headline, over all prompts and then for each single prompt."""
     match = pair.match
-    equally_long_pairs = in_fair_modes(match.row_pairs)
     pooled_by_key = {comparison.metric.key: comparison for comparison in pair.pooled}
     names = {"a": match.a.name, "b": match.b.name}
     for key, headline in headlines(match.a.first.model_kind).items():
@@ -113,13 +112,18 @@ def _check_speeds(gate: Gate, pair: ComparedPair, b_name: str) -> None:
             continue
         pooled = pooled_by_key[key]
         evidence = [Evidence("over all prompts", pooled, needs_proof=False, details=names)]
-        for comparison in pair.by_prompt:
-            if comparison.metric.key != key:
-                continue
-            # Unlike the wait for the first token, the speed after it depends on how long the answer is.
-            if headline.waits_for_the_prompt or comparison.pairs[0] in equally_long_pairs:
-                evidence.append(_prompt_evidence(comparison, names))
+        evidence += [_prompt_evidence(comparison, names) for comparison in gated_prompts(pair, key)]
         gate.check_speed(series, evidence, pooled)
+
+
+def gated_prompts(pair: ComparedPair, key: str) -> list[Comparison]:
+    """Return the comparisons of single prompts by which the headline `key` can fail the gate."""
+    by_prompt = [comparison for comparison in pair.by_prompt if comparison.metric.key == key]
+    if headlines(pair.match.a.first.model_kind)[key].waits_for_the_prompt:
+        return by_prompt
+    # Unlike the wait for the first token, the speed after it depends on how long the answer is.
+    equally_long_pairs = in_fair_modes(pair.match.row_pairs)
+    return [comparison for comparison in by_prompt if comparison.pairs[0] in equally_long_pairs]
 
 
 def _prompt_evidence(comparison: Comparison, names: dict[str, str]) -> Evidence:
