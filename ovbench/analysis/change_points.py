@@ -6,7 +6,7 @@ deviation, and "freedom" is short for degrees of freedom. `ruptures` is a librar
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import NamedTuple
@@ -139,15 +139,18 @@ class Points:
         return len(np.unique(self._sample_ids[indexes]))
 
 
-def find_levels(figures: Sequence[float], p_limit: float, days: Sequence[int] = ()) -> Levels:
+def find_levels(
+    figures: Sequence[float], p_limit: float, days: Sequence[int] = (), left_out: Collection[int] = ()
+) -> Levels:
     """Split a series into levels, such that every step between them has a p-value within `p_limit`.
 
     ruptures proposes the steps. The least significant is then dropped, until all that are left pass.
+    The figures at the indexes `left_out` are in no level, like lone outliers.
     """
     if len(figures) < 2 * _SHORTEST_LEVEL:
         return Levels(indexes=[list(range(len(figures)))], steps=[])
     points = Points(figures, days)
-    kept = points.without_lone_outliers()
+    kept = [index for index in points.without_lone_outliers() if index not in left_out]
     logs = points.logs[kept]
     # Level i is kept[edges[i] : edges[i + 1]], so step i lies at edges[i + 1].
     edges = _proposed_edges(logs, points.rough_noise)

@@ -226,3 +226,27 @@ def test_levels_are_in_order_and_each_step_is_between_two(figures):
     places = [at for level in levels.indexes for at in level]
     assert (places, len(levels.steps)) == (sorted(set(places)), len(levels.indexes) - 1)
     assert all(step.gap.half_width > 0 for step in levels.steps)
+
+
+@pytest.mark.parametrize(
+    ("speeds", "noisy", "starts", "lasting"),
+    [
+        ([*FLAT, 80, 81], [], [8], [True]),
+        ([*FLAT, 80, 81], [8], [], [False]),
+        ([*FLAT, 80, 81], [9], [], [False]),
+        ([*FLAT, 80, 81, 100, 101], [8], [], []),
+        ([80, 81, *FLAT], [0], [], []),
+        ([*FLAT, 80, 81, 80], range(11), [8], [True]),
+        ([120, 121, *FLAT], [0], [2], [True]),
+    ],
+)
+def test_two_slow_results_are_no_step_if_one_was_noisy(history, tmp_path, speeds, noisy, starts, lasting):
+    busy = {"contention": Contention(wall_s=1, own_cpu_s=1, other_cpu_s=3)}
+    for number, tok_s in enumerate(speeds):
+        entries = timed(case(), workload(), tok_s, rounds=2, repeats=1, noise=0)
+        if number in noisy:
+            entries = [(*entry[:3], entry[3] | busy) for entry in entries]
+        save_night(tmp_path, number, entries=entries)
+    _, printed = history("--fail-slower", "5%")
+    assert [int(change["first_result"][-2:]) for change in printed["changes"]] == starts
+    assert [failure["lasting"] for failure in printed["gate"]["failures"]] == lasting

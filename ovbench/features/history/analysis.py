@@ -25,6 +25,8 @@ from ovbench.features.history.series import Series, Track
 _FALSE_STEP_RATE = 0.025
 # A start with this misfit is exp(6 / 2) = 20 times less likely than the best one.
 _UNLIKELY_MISFIT = 6.0
+# A slow level needs this many results if the machine was noisy in one of them.
+_SHORTEST_NOISY_LEVEL = 3
 _SeriesStep = tuple[Series, Step]
 
 
@@ -83,17 +85,48 @@ def _find_all_levels(all_series: Sequence[Series]) -> list[Levels]:
     """
     if not all_series:
         return []
-    proposals = [find_levels(series.values, _FALSE_STEP_RATE, series.days) for series in all_series]
+    proposals = [_lasting_levels(series, _FALSE_STEP_RATE) for series in all_series]
     p_values = [_smallest_p_value(levels) for levels in proposals]
     discoveries = [p_value for p_value in false_discovery_control(p_values) if p_value <= _FALSE_STEP_RATE]
     p_limit = _FALSE_STEP_RATE * len(discoveries) / len(all_series)
     all_levels = []
     for series, levels in zip(all_series, proposals, strict=True):
         if any(step.p_value > p_limit for step in levels.steps):
-            all_levels.append(find_levels(series.values, p_limit, series.days))
+            all_levels.append(_lasting_levels(series, p_limit))
         else:
             all_levels.append(levels)
     return all_levels
+
+
+def _lasting_levels(series: Series, p_limit: float) -> Levels:
+    """Find the levels of one series, without those that a noisy machine may have made."""
+    left_out: set[int] = set()
+    while True:
+        levels = find_levels(series.values, p_limit, series.days, left_out)
+        doubtful = _doubtful_indexes(series, levels)
+        if not doubtful:
+            return levels
+        left_out.update(doubtful)
+
+
+def _doubtful_indexes(series: Series, levels: Levels) -> list[int]:
+    """Return the results of each short level that is slower than its neighbours and has a noisy result.
+
+    Without that result it is one slow night. A longer level counts, noisy or not, since some machines are
+    noisy every night. Noise makes nothing faster, and changes neither memory nor scores.
+    """
+    if not series.metric.headline or not levels.steps:
+        return []
+    losses = [comparison_of(series, step.gap).loss for step in levels.steps]
+    doubtful = []
+    for number, level in enumerate(levels.indexes):
+        is_slower_than_previous = number == 0 or losses[number - 1] > 0
+        is_slower_than_next = number == len(losses) or losses[number] < 0
+        is_noisy = any(series.measurements[index].noise for index in level)
+        is_short = len(level) < _SHORTEST_NOISY_LEVEL
+        if is_short and is_noisy and is_slower_than_previous and is_slower_than_next:
+            doubtful += level
+    return doubtful
 
 
 def _smallest_p_value(levels: Levels) -> float:
