@@ -167,10 +167,10 @@ def set_aside_in_words(rows: Sequence[SpeedRow]) -> str:
     set_aside_ms = sum(reading.set_aside_ms for reading in readings)
     explained_ms = sum(reading.set_aside_ms for reading in readings if reading.is_explained)
     if explained_ms >= set_aside_ms / 2:
-        return f"Other work disturbed {share:.0%} of the measured time, which is set aside."
+        return f"Other work disturbed {share:.0%} of the measured time, which the figures leave out."
     return (
-        f"Slow stretches of unknown cause took {share:.0%} of the time. They are set aside, "
-        "but not in trials.csv."
+        f"Slow stretches of unknown cause took {share:.0%} of the measured time. They often come from other "
+        "work on the machine, so the figures leave them out."
     )
 
 

@@ -118,3 +118,11 @@ def test_peak_memory_is_of_processes_that_did_the_whole_work():
     (row,) = rows([whole, short])
     assert (row["processes"], row["peak_rss_mb"], row["generation_peak_rss_mb"]) == (2, 500, 500)
     assert row["tpot_ms"] == pytest.approx(110**0.5)
+
+
+def test_the_note_says_that_the_figures_leave_slow_stretches_out():
+    # The slow steps took 380 ms of 1,060.
+    assert set_aside_in_words(rows(trials(case(), [[10, 20, 10]], 0))) == (
+        "Slow stretches of unknown cause took 36% of the measured time. They often come from other work on "
+        "the machine, so the figures leave them out."
+    )
