@@ -52,6 +52,15 @@ def generation_config(case: Case, workload: Workload, stop_ids: set[int]) -> Any
     return config
 
 
+def ended_at_trimmed_stop(ids: Sequence[int], workload: Workload) -> bool:
+    """Tell whether generated ids that hold no end token and no stop string have ended at one all the same.
+
+    GenAI takes the spaces and line breaks off the end of a stop string, even when told to include it.
+    """
+    may_be_trimmed = any(stop.endswith((" ", "\n")) for stop in workload.stop_strings)
+    return workload.mode == "eos" and may_be_trimmed and len(ids) < workload.max_new_tokens
+
+
 def inference_times(result: Any) -> dict[str, float]:
     """Return the inference time of the first step and the mean of the later ones, as fields of Generation.
 

@@ -28,6 +28,7 @@ from ovbench.pipelines.text.chat_mode import StateReuse, history_call, tokenizer
 from ovbench.pipelines.text.decoding import (
     base_config,
     drafting_counts,
+    ended_at_trimmed_stop,
     generation_config,
     grammar_ms,
     inference_times,
@@ -151,12 +152,6 @@ class GenAIBackend:
 
         self._reuse.end(prepared.token_ids, result.tokens[0])
         cancelled = bool(stream and stream.cancelled)
-        step_tokens = tuple(result.perf_metrics.raw_metrics.m_batch_sizes)
-        if cancelled and isinstance(result, TextResult):
-            # A streamer never gets the last ids that GenAI held back to look for a stop string.
-            received_count = len(result.tokens[0])
-            step_ends_ms = step_ends_ms[:received_count]
-            step_tokens = step_tokens[:received_count]
         started = time.perf_counter()
         texts = [self.prompter.decode(ids) for ids in result.tokens]
         detokenize_ms = 1000 * (time.perf_counter() - started)
@@ -165,6 +160,14 @@ class GenAIBackend:
             self._output(ids, text, prepared, workload, stop_ids, cancelled)
             for ids, text in zip(result.tokens, texts, strict=True)
         )
+        step_tokens = tuple(result.perf_metrics.raw_metrics.m_batch_sizes)
+        was_trimmed = any(_was_trimmed(output) for output in outputs)
+        # A streamer never gets the last ids that GenAI held back to look for a stop string.
+        was_held_back = cancelled and isinstance(result, TextResult)
+        if (was_trimmed or was_held_back) and workload.beams == 1:
+            step_ends_ms, step_tokens = _steps_of(outputs, step_ends_ms, step_tokens)
+        # Those counts rest on the length of the output.
+        drafts = {} if was_trimmed else drafting_counts(self._case, result)
         tokenize_ms = prepared.tokenize_ms
         if tokenize_ms is not None:
             tokenize_ms = round(tokenize_ms, TIME_DIGITS)
@@ -184,7 +187,7 @@ class GenAIBackend:
             streamed=sink is not None,
             beams=workload.beams,
             device_memory_mb=memory_in_use_mb(devices[0]),
-            **drafting_counts(self._case, result),
+            **drafts,
             **inference_times(result),
             # Only a TextResult has this.
             vision_ms=getattr(result, "vision_ms", None),
@@ -300,6 +303,8 @@ class GenAIBackend:
             reason = "stop"
         elif cancelled:
             reason = "cancelled"
+        elif ended_at_trimmed_stop(ids, workload):
+            reason = "stop"
         end_token = self.prompter.decode(ids[end - 1 : end], special_tokens=True) if end else None
         tail = None
         if end is not None and end < len(ids):
@@ -330,6 +335,22 @@ class Stream:
         if not self.cancelled:
             self.cancelled = not self._sink(text)
         return genai.StreamingStatus.STOP if self.cancelled else genai.StreamingStatus.RUNNING
+
+
+def _was_trimmed(output: Output) -> bool:
+    """Tell whether an output ended at a stop string whose last tokens GenAI then took off."""
+    return output.finish_reason == "stop" and output.end_token_at is None
+
+
+def _steps_of(
+    outputs: Sequence[Output], ends_ms: tuple[float, ...], tokens: tuple[int, ...]
+) -> tuple[tuple[float, ...], tuple[int, ...]]:
+    """Return the times and token counts of the steps, without the last ones whose tokens never came."""
+    longest = max(output.token_count for output in outputs)
+    if not longest:
+        # The prompt was read all the same.
+        return ends_ms[:1], (0,)
+    return ends_ms[:longest], tokens[:longest]
 
 
 def _modification_times(folder: str | None) -> dict[Path, int]:
