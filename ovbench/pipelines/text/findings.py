@@ -327,8 +327,11 @@ def _broken_output(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
 
 
 def _output_fault(row: SpeedRow) -> str:
-    """Say what is plainly wrong with the row's answer, or return an empty string."""
-    return broken_output(row.shown.outputs[0], templated=row.shown.templated) or ""
+    """Say what is plainly wrong with any answer of the row's batch, or return an empty string."""
+    for number, output in enumerate(row.shown.outputs, start=1):
+        if fault := broken_output(output, templated=row.shown.templated):
+            return fault if number == 1 else f"{fault} in sequence {number} of the batch"
+    return ""
 
 
 def _is_empty_on_raw_prompt(row: SpeedRow) -> bool:
@@ -403,8 +406,11 @@ def _nondeterministic(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
 
 
 def _distinct_outputs(row: SpeedRow) -> int:
-    outputs = [sample.generation.outputs[0] for sample in row.samples]
-    return len({(output.token_ids, output.text) for output in outputs})
+    """Count the different results among a row's trials. All sequences of a batch make one result."""
+    results = set()
+    for sample in row.samples:
+        results.add(tuple((output.token_ids, output.text) for output in sample.generation.outputs))
+    return len(results)
 
 
 def _speculation_changed_output(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
