@@ -108,8 +108,18 @@ def install(parts: Collection[str]) -> None:
         failed = subprocess.call(command, cwd=ROOT, env=variables, stdout=output, stderr=output)
     shutil.rmtree(downloads, ignore_errors=True)
     if failed:
-        ending = log.read_text(encoding="utf-8", errors="replace").splitlines()[-15:]
-        sys.exit("\n".join([*ending, f"error: the installation failed. All of its output is in {log}."]))
+        sys.exit(failure_message(log))
+
+
+def failure_message(log: Path) -> str:
+    """Word a failure of pip, and take any login out of its log, which users pass on."""
+    # Python leaves this file's folder off the path under PYTHONSAFEPATH.
+    sys.path.append(str(ROOT))
+    from ovbench.host.installer_log import ending, without_logins
+
+    output = without_logins(log.read_text(encoding="utf-8", errors="replace"))
+    log.write_text(output, encoding="utf-8")
+    return f"{ending(output)}\nerror: the installation failed. All of its output is in {log}."
 
 
 def libraries_by_extra() -> dict[str, list[str]]:

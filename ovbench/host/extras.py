@@ -7,11 +7,11 @@ makes it exit if the parent process dies.
 import importlib
 import runpy
 import sys
-import tempfile
 from pathlib import Path
 from typing import Literal
 
-from ovbench.host.children import exit_with_parent, run_child
+from ovbench.host.children import exit_with_parent
+from ovbench.host.installer import run_installer
 from ovbench.schema.errors import InputError
 
 Extra = Literal["export", "eval", "fleet"]
@@ -31,12 +31,8 @@ def install_on_demand(extra: Extra) -> None:
     if not is_installed_on_demand(extra):
         return
     print(f"Installing the {extra} extra into {sys.prefix}, once: {_SIZES[extra]}.", file=sys.stderr)
-    with tempfile.TemporaryFile() as log:
-        if run_child(__name__, ["install", extra], log) != 0:
-            log.seek(0)
-            # The first line only announces the installation.
-            _, _, reason = log.read().decode(errors="replace").strip().partition("\n")
-            raise InputError(f"the {extra} extra could not be installed.", reason)
+    if failure := run_installer(__name__, ["install", extra]):
+        raise InputError(f"the {extra} extra could not be installed.", failure)
     importlib.invalidate_caches()
 
 

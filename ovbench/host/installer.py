@@ -1,18 +1,22 @@
-"""Write the commands that install libraries into this Python environment, whichever tool has made it.
+"""Write and run the commands that install libraries, whichever tool has made this Python environment.
 
 pip and uv do not read each other's settings, such as the index, and pipx and `uv tool` keep only what they
-have installed themselves. So a command is for the tool that installed ovbench. Nothing is run here.
+have installed themselves. So a command is for the tool that installed ovbench.
 """
 
 import json
 import shutil
 import sys
+import tempfile
 import tomllib
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from ovbench.host.children import run_child
+from ovbench.host.installer_log import ending
 from ovbench.schema.text import shell_line
 
 # What our `uv tool install` repeats of a receipt, which is uv's record of how a tool was installed.
@@ -32,6 +36,17 @@ def pip_install(python: str | None = None) -> list[str]:
 def uses_uv() -> bool:
     """Tell whether uv has installed ovbench and is on PATH. Otherwise pip is used, which is always there."""
     return _install_record("INSTALLER").strip() == "uv" and bool(shutil.which("uv"))
+
+
+def run_installer(module: str, arguments: Sequence[str]) -> str | None:
+    """Run a module of ours that installs something, in a child. Return why it failed, or else None."""
+    with tempfile.TemporaryFile() as log:
+        status = run_child(module, arguments, log)
+        if status == 0:
+            return None
+        log.seek(0)
+        output = log.read().decode(errors="replace")
+    return ending(output) or f"The installer ended with status {status}, and printed nothing."
 
 
 def upgrade_command(*libraries: str) -> str:

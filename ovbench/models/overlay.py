@@ -6,17 +6,15 @@ program, this file runs pip or uv, and exits if the parent process dies.
 
 import contextlib
 import os
-import re
 import runpy
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from pathlib import Path
 
-from ovbench.host.children import exit_with_parent, run_child
+from ovbench.host.children import exit_with_parent
 from ovbench.host.files import rename, scratch_folder
-from ovbench.host.installer import pip_install, uses_uv
+from ovbench.host.installer import pip_install, run_installer, uses_uv
 from ovbench.models.disk import cache_root, signed, unwritable_cache
 from ovbench.schema.errors import InputError
 from ovbench.schema.progress import Progress
@@ -55,21 +53,15 @@ def install(release: str, model: str, progress: Progress) -> Path:
         return folder
     from huggingface_hub import constants
 
-    from ovbench.models.credentials import without_credentials
-
     if constants.HF_HUB_OFFLINE:
         raise _not_installed_error(release, model, "HF_HUB_OFFLINE is set.")
     progress.note(f"installing transformers {release} into the cache, for the exporter alone")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with scratch_folder(cache_root()) as scratch, tempfile.TemporaryFile() as log:
-            status = run_child(__name__, _pip_arguments(release, scratch / "new"), log)
-            if status != 0:
-                log.seek(0)
-                cause = _last_error(log.read().decode(errors="replace"))
+        with scratch_folder(cache_root()) as scratch:
+            if failure := run_installer(__name__, _pip_arguments(release, scratch / "new")):
                 installer = "uv" if uses_uv() else "pip"
-                reason = f"{installer} could not install it: {without_credentials(cause)[:300]}"
-                raise _not_installed_error(release, model, reason)
+                raise _not_installed_error(release, model, f"{installer} could not install it:\n{failure}")
             # Another command may have installed it meanwhile, and be using it.
             if not _is_complete(folder, release):
                 with contextlib.suppress(FileNotFoundError):
@@ -86,15 +78,6 @@ def first_on_path(folder: Path) -> dict[str, str]:
     if inherited := os.environ.get("PYTHONPATH"):
         paths.append(inherited)
     return {"PYTHONPATH": os.pathsep.join(paths)}
-
-
-def _last_error(output: str) -> str:
-    """Return an installer's last error on one line. uv gives its cause in further lines."""
-    _, *errors = re.split(r"(?im)^(?:error:|\s*×)", output)
-    if not errors:
-        return output.strip().rpartition("\n")[2]
-    paragraph, _, _ = errors[-1].replace("\r", "").partition("\n\n")
-    return " ".join(paragraph.split())
 
 
 def _not_installed_error(release: str, model: str, reason: str) -> InputError:

@@ -43,7 +43,7 @@ def test_it_is_installed_once_said_once_and_cleared(wheels):
 def test_a_failure_of_pip_gives_its_reason_and_leaves_nothing(wheels):
     next(wheels.glob("tokenizers*")).unlink()
     with pytest.raises(
-        InputError, match=r"(?s)pip could not install it: .*tokenizers.*pip install --no-deps"
+        InputError, match=r"(?s)pip could not install it:\n.*found for tokenizers.*pip install --no-deps"
     ):
         overlay.install(RELEASE, "glm", Heard())
     assert not overlay.overlay_folder(RELEASE).exists()
@@ -55,3 +55,16 @@ def test_offline_the_printed_command_is_all_that_it_takes(wheels, monkeypatch):
         overlay.install(RELEASE, "glm", Heard())
     subprocess.run(shlex.split(refusal.value.fix.splitlines()[-1]), check=True, capture_output=True)
     assert overlay.install(RELEASE, "glm", Heard()) == overlay.overlay_folder(RELEASE)
+
+
+def test_a_login_in_an_address_that_pip_cannot_parse_is_not_shown(wheels, monkeypatch):
+    # Without a scheme, pip takes the address for a missing folder, and connects to nothing.
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.delenv("PIP_EXTRA_INDEX_URL", raising=False)
+    monkeypatch.delenv("PIP_NO_INDEX")
+    monkeypatch.setenv("PIP_INDEX_URL", "ann:hunter2@127.0.0.1/simple")
+    next(wheels.glob("tokenizers*")).unlink()
+    with pytest.raises(InputError) as refusal:
+        overlay.install(RELEASE, "glm", Heard())
+    assert "***:***@127.0.0.1/simple" in refusal.value.cause
+    assert "hunter2" not in str(refusal.value)

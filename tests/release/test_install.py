@@ -295,7 +295,7 @@ def test_in_an_environment_of_uv_with_or_without_uv_on_path(user, sources, insta
         del user.variables["PIP_FIND_LINKS"]
     script = "from ovbench.models import overlay as o; print(o.install('4.55.4', 'glm', o.Progress()))"
     refusal = user.call("python", "-c", script, exit_code=1).stderr
-    assert re.search(rf"{installer} could not install it: .*transformers", refusal)
+    assert re.search(rf"(?s){installer} could not install it:\n.*transformers.*Run this where", refusal)
     for pin in overlay.pins("4.55.4"):
         name, version = pin.split("==")
         write_wheel(wheels, name, version, {f"{name}/__init__.py": ""})
