@@ -94,6 +94,8 @@ def _functions_of_classes(classes: list[object], folder: Path) -> list[object]:
                 f"Put BFCL's folder {_TOOLS_FOLDER} beside the file.",
             )
         lines = read_user_text(file, None).split("\n")
+        if not any(map(str.strip, lines)):
+            raise InputError(f"{file} is empty.", "Download it again.")
         try:
             functions += [json.loads(line) for line in lines if line.strip()]
         except (ValueError, RecursionError):

@@ -167,10 +167,16 @@ def _unknown_answer_error(name: str, answer: object, choices: Choices) -> InputE
         return InputError(
             f"{cause}the choices are numbered from {labels}.", "Give the right choice's number."
         )
+    fix = "Give the right choice's letter. In JSON, its index from 0 will do too, without quotes."
+    if isinstance(answer, str) and answer.strip().isdigit():
+        return InputError(
+            f"{cause}a number in quotes or in a table could count from 0 or from 1, or be a choice's text.",
+            fix,
+        )
     count = len(choices.texts)
     return InputError(
         f"{cause}with {count} choices it is a number from 0 to {count - 1}, or one of {labels}.",
-        "Give the right choice's letter. In JSON, its index from 0 will do too, without quotes.",
+        fix,
     )
 
 

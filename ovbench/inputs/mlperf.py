@@ -22,7 +22,7 @@ def take_settings(fields: Fields, items: list[object]) -> Fields:
     file in any other form, nothing is taken.
     """
     match fields:
-        case {"model_config": {"search": {"max_length": int(length), **search}, **config}}:
+        case {"model_config": {"search": {"max_length": length, **search}, **config}}:
             del fields["model_config"]
             fields |= {f"model_config.{name}": value for name, value in config.items()}
             fields |= {f"model_config.search.{name}": value for name, value in search.items()}

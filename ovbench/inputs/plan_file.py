@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ovbench.inputs.messages import read_messages
 from ovbench.inputs.records import note_unused
-from ovbench.inputs.text import read_user_text
+from ovbench.inputs.text import read_user_text, without_fence
 from ovbench.inputs.tools import take_tools
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_NESTING, MAX_PLAN_BYTES, TOO_DEEP, is_too_deep, levels_of
@@ -29,7 +29,7 @@ def read_plan(path: Path, overrides: Mapping[str, object] | None = None) -> Plan
     overrides = overrides or {}
     encoding = str(overrides.get("encoding", "")) or None
     text = read_user_text(path, encoding, max_bytes=MAX_PLAN_BYTES)
-    table = _parse_toml(text, path)
+    table = _parse_toml(without_fence(text), path)
 
     values: dict[str, object] = {}
     for written_key, value in table.items():

@@ -83,7 +83,7 @@ def locate_adapter(typed: str, alpha: float | None) -> tuple[Adapter, Path]:
     config_file = file.with_name(PEFT_CONFIG)
     try:
         has_config = config_file.is_file()
-        config = json.loads(config_file.read_bytes()) if has_config else {}
+        config = _read_config(typed, config_file) if has_config else {}
         _check_settings(typed, config)
         layers = _read_layers(typed, file)
         trained_scale = 1.0
@@ -102,6 +102,13 @@ def locate_adapter(typed: str, alpha: float | None) -> tuple[Adapter, Path]:
             return Adapter(source=typed, name=name, content_hash=content_hash, alpha=scale), file
         problem = "it holds no LoRA tensors"
     raise _refusal(typed, problem, f"Give --lora a .safetensors file, or a folder with {_PEFT_WEIGHTS}.")
+
+
+def _read_config(typed: str, file: Path) -> Any:
+    try:
+        return json.loads(file.read_bytes())
+    except ValueError as error:
+        raise _refusal(typed, f"its {PEFT_CONFIG} is not valid JSON ({error})", "Repair it.") from None
 
 
 def check_adapter_fits(adapter: Adapter, file: Path, model: LocalModel) -> None:

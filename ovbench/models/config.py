@@ -80,9 +80,20 @@ def read_description(path: Path) -> bytes:
     return path.read_bytes()
 
 
+def read_utf8(path: Path) -> str:
+    """Read a model's text file. Raise OSError, or ValueError with a reason that fits after the file's name.
+
+    OpenVINO GenAI and transformers read no other encoding, so no other is tried.
+    """
+    try:
+        return read_description(path).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError("is not saved as UTF-8") from None
+
+
 def read_json_object(path: Path) -> Config:
     """Read a JSON object. Raise OSError, or ValueError with a reason that fits after the file's name."""
-    content = read_description(path)
+    content = read_utf8(path)
     try:
         value = json.loads(content)
     except (ValueError, RecursionError) as error:
@@ -268,6 +279,8 @@ def positive_int(config: Config, keys: tuple[str, ...]) -> int | None:
     for section in _sections(config):
         for key in keys:
             value = section.get(key)
+            if isinstance(value, float) and value.is_integer():
+                value = int(value)
             if type(value) is int and value > 0:
                 return value
     return None

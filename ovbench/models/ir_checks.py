@@ -47,6 +47,8 @@ def check_ir(folder: Path, source: str) -> tuple[Ir, Config]:
         for name in SETTINGS_FILES:
             # This refuses a damaged one.
             _read_config(folder, source, name)
+        for name in ("chat_template.jinja", configs.TOOL_TEMPLATE):
+            _check_template_encoding(folder, source, name)
         if SPEECH_XML in sizes:
             check_generation_config(folder, source)
     except OSError as error:
@@ -163,6 +165,16 @@ def _read_config(folder: Path, source: str, name: str) -> Config:
         return {}
     except ValueError as error:
         raise _incomplete_error(folder, source, name, str(error)) from error
+
+
+def _check_template_encoding(folder: Path, source: str, name: str) -> None:
+    """Refuse a template that cannot be decoded, since another would silently be used in its place."""
+    if not (folder / name).is_file():
+        return
+    try:
+        configs.read_utf8(folder / name)
+    except ValueError as error:
+        raise BrokenModelError(f"{name} of {source} {error}.", "Save it again, or remove it.") from error
 
 
 def _incomplete_error(folder: Path, source: str, name: str, fault: str) -> BrokenModelError:

@@ -4,7 +4,6 @@ The record of the run (its plan, cases and schedule) is in run.json, and its tri
 A finding is a note for the report. Format 1 is the first version of these files.
 """
 
-import codecs
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -103,7 +102,7 @@ def _read_trials(path: Path, record: RunRecord) -> tuple[list[Trial], int | None
             if not line.strip():
                 continue
             try:
-                trial = Trial.model_validate_json(line.removeprefix(codecs.BOM_UTF8))
+                trial = Trial.model_validate_json(line.decode("utf-8-sig"))
                 check_trial(trial, record)
                 trials.append(trial)
             except ValueError as error:
@@ -120,11 +119,16 @@ def _is_half_written(line: bytes, error: ValueError) -> bool:
     """Tell whether a kill cut this line off. It then has no line end, and is no whole JSON."""
     if b"\n" in line or b"\r" in line:
         return False
+    if isinstance(error, UnicodeDecodeError):
+        # The cut can fall inside a character.
+        return True
     return isinstance(error, ValidationError) and error.errors()[0]["type"] == "json_invalid"
 
 
 def _reason(error: Exception) -> str:
     """Word an error for a message. Of pydantic's list, give only the first, with the path of its field."""
+    if isinstance(error, UnicodeDecodeError):
+        return "it is not saved as UTF-8"
     if not isinstance(error, ValidationError):
         return str(error)
     first = error.errors()[0]

@@ -14,7 +14,7 @@ from ovbench.features.llm_bench.formats import Entry, assemble
 from ovbench.features.llm_bench.json_reader import json_runs
 from ovbench.features.llm_bench.llama_bench import llama_bench_entries
 from ovbench.features.llm_bench.log_reader import log_runs
-from ovbench.inputs.text import read_user_text
+from ovbench.inputs.text import read_user_text, without_fence
 from ovbench.schema.base import content_id
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import TOO_DEEP, TOO_MANY_VALUES, has_too_many_values, is_too_deep
@@ -29,7 +29,7 @@ _WHAT_IS_READ = (
 def import_report(path: Path, encoding: str | None = None) -> Stored:
     """Read llm_bench's CSV, JSON or log, or llama-bench's JSON. The content tells which, not the name."""
     text = read_user_text(path, encoding, drop_colours=True)
-    entries = _read_entries(text, path)
+    entries = _read_entries(without_fence(text), path)
     if not entries:
         raise InputError(
             f"{path} holds no measurement.",

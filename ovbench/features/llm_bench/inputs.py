@@ -18,7 +18,7 @@ from ovbench.inputs.json_records import json_records
 from ovbench.inputs.pictures import describe_picture
 from ovbench.inputs.prompts import load_prompts, prompts_from_texts
 from ovbench.inputs.records import all_records, checked_text
-from ovbench.inputs.text import read_user_text
+from ovbench.inputs.text import read_user_text, without_fence
 from ovbench.schema.address import is_address
 from ovbench.schema.case import Prompt, Workload
 from ovbench.schema.errors import InputError
@@ -144,7 +144,8 @@ def _read_records(file_names: Sequence[str], key: str, encoding: str | None) -> 
     """Yield the objects of JSON Lines files, and refuse one that has no text under `key`."""
     for file_name in file_names:
         path = Path(file_name)
-        records = json_records(read_user_text(path, encoding), path)
+        text = without_fence(read_user_text(path, encoding))
+        records = json_records(text, path)
         for place, record in all_records(records, path, "records", "Add one."):
             if not isinstance(record, dict) or key not in record:
                 raise InputError(f'{path}, {place}: "{key}" is missing.', f'Write it as {{"{key}": "..."}}.')

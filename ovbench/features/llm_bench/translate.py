@@ -15,7 +15,7 @@ from ovbench.features.llm_bench.ignored_flags import drop_ignored, flag_defaults
 from ovbench.features.llm_bench.inputs import is_templated, prompts_of
 from ovbench.features.llm_bench.iterations import Heading
 from ovbench.features.llm_bench.tasks import CHAT, TASKS
-from ovbench.inputs.text import read_user_text
+from ovbench.inputs.text import read_user_text, without_fence
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_PLAN_BYTES
 from ovbench.schema.model import KIND_NAMES, LANGUAGE_KINDS, Kind
@@ -277,7 +277,7 @@ def _read_json_flag(flags: Namespace, name: str) -> dict[str, Any]:
     if argument is None:
         return {}
     if os.path.exists(argument):  # noqa: PTH110
-        text = read_user_text(Path(argument), flags.encoding, max_bytes=MAX_PLAN_BYTES)
+        text = without_fence(read_user_text(Path(argument), flags.encoding, max_bytes=MAX_PLAN_BYTES))
         problem_if_invalid = "holds no valid JSON"
     else:
         text = argument

@@ -21,8 +21,10 @@ _Publisher = Literal["Bailian", "BurstGPT", "Mooncake"] | None
 _BAILIAN_BLOCK_TOKENS = 16
 # Requests further apart than this on average would be no load, so such timestamps cannot be seconds.
 _LONGEST_USUAL_GAP_S = 30
+_EXAMPLE_TIME = "2024-05-10 18:17:03.979"
 _NAME_THE_UNIT = "Rename the field to timestamp_s or timestamp_ms."
-_NUMBER = re.compile(r"-?\d{1,20}(\.\d+)?(e-\d+)?")
+# Not 1.7E+12, to which a spreadsheet rounds a Unix time.
+_NUMBER = re.compile(r"-?\d{1,20}(\.\d+)?([eE]-\d+)?")
 # Not 1.000, which is a thousand in much of Europe.
 _WHOLE_NUMBER = re.compile(r"(\d{1,9})(\.00?)?")
 _HASH_ID = re.compile(r"[^\s,;\[\]'\"]+")
@@ -160,6 +162,9 @@ def _field(fields: Fields, names: tuple[str, ...]) -> tuple[str, str]:
     for name in names:
         if fields.get(name):
             return name, fields[name]
+    for name in names:
+        if name in fields:
+            raise InputError(f"the request's {name} is empty.", "Fill it in, or remove the line.")
     raise InputError(f"the request has no {names[0]} or {names[1]}.", FORMAT_REMEDY)
 
 
@@ -181,7 +186,7 @@ def _time_ms(fields: Fields, publisher: _Publisher) -> float:
     try:
         time = datetime.fromisoformat(text)
     except ValueError:
-        fix = "It should be a number, or a time such as 2024-05-10 18:17:03.979."
+        fix = f"It should be a number such as 12.5, or a time such as {_EXAMPLE_TIME}."
         raise InputError(f'{name} cannot be "{excerpt(text)}".', fix) from None
     return 1000 * time.replace(tzinfo=time.tzinfo or UTC).timestamp()
 
@@ -196,7 +201,10 @@ def _unit_ms(name: str, number: str, publisher: _Publisher) -> int:
     is_unix_time_in_s = 1e9 < float(number) < 1e10
     if publisher == "Mooncake" and number.isdigit() and not is_unix_time_in_s:
         return 1
-    raise InputError(f"the timestamp {number} could be seconds or milliseconds.", _NAME_THE_UNIT)
+    raise InputError(
+        f"the timestamp {number} could be seconds or milliseconds.",
+        f"{_NAME_THE_UNIT} If it is a spreadsheet's number for a date, write it as {_EXAMPLE_TIME} instead.",
+    )
 
 
 def _check_hash_ids(written: str, input_tokens: int, block_tokens: int) -> None:

@@ -3,7 +3,6 @@
 The word error rate is counted against these words. `read_user_text` has made every line end a "\\n".
 """
 
-import contextlib
 import html
 import json
 import re
@@ -11,7 +10,7 @@ from itertools import groupby
 from pathlib import Path
 
 from ovbench.inputs.records import checked_text
-from ovbench.inputs.text import read_user_text
+from ovbench.inputs.text import format_suffix, read_user_text, without_fence
 from ovbench.pipelines.speech.word_errors import has_words
 from ovbench.schema.errors import InputError
 
@@ -29,12 +28,12 @@ _TIME_OF_A_WORD = re.compile(f"<{_TIME}>")
 
 
 def read_transcript(path: Path, encoding: str | None, language: str | None) -> str:
-    """Return the spoken text in a file, whose format is told by its content.
+    """Return the spoken text in a file, whose format is told by its content, or by a name in .json.
 
     Raise InputError if no word would be left to score, by the rules for `language`.
     """
-    text = read_user_text(path, encoding).strip()
-    if _JSON_START.match(text):
+    text = without_fence(read_user_text(path, encoding)).strip()
+    if _JSON_START.match(text) or format_suffix(path) == ".json":
         text = _text_field(text, path)
     elif _CUE_START.search(text):
         text = "\n".join(_subtitle_lines(text))
@@ -47,14 +46,17 @@ def read_transcript(path: Path, encoding: str | None, language: str | None) -> s
 
 def _text_field(content: str, path: Path) -> str:
     """Return the "text" of Whisper's JSON. Raise InputError for other or damaged JSON, or a blank text."""
-    with contextlib.suppress(ValueError, RecursionError):
-        match json.loads(content):
-            case {"text": str(text)}:
-                return checked_text(text, f'"text" in {path}').strip()
-    raise InputError(
-        f'{path} is JSON, but not one object with a "text".',
-        "Save what is said as plain text or as subtitles.",
-    )
+    fix = "Save what is said as plain text or as subtitles."
+    try:
+        value = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f'{path} is not one object with a "text", since its JSON is invalid: {error}.', fix
+        ) from None
+    match value:
+        case {"text": str(text)}:
+            return checked_text(text, f'"text" in {path}').strip()
+    raise InputError(f'{path} is JSON, but not one object with a "text".', fix)
 
 
 def _subtitle_lines(subtitles: str) -> list[str]:

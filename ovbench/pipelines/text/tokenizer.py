@@ -213,7 +213,7 @@ def _drop_one_word(text: str) -> str:
 def _read_tool_template(folder: Path) -> str | None:
     """Read the template named "tool_use", from its own file or from the list that older models have."""
     with contextlib.suppress(OSError, ValueError):
-        return (folder / TOOL_TEMPLATE).read_text(encoding="utf-8")
+        return (folder / TOOL_TEMPLATE).read_text(encoding="utf-8-sig")
     # A template in a file of its own replaces all those of the list.
     if (folder / "chat_template.jinja").is_file():
         return None
