@@ -11,6 +11,7 @@ from ovbench.features.llm_bench.importer import import_report
 from ovbench.features.llm_bench.inputs import workloads_beyond_plan
 from ovbench.features.llm_bench.translate import to_plan
 from ovbench.features.load.trace import read_trace
+from ovbench.features.quality.tasks import _refuse_invalid_yaml
 from ovbench.inputs.choice_items import load_choices
 from ovbench.inputs.plan_file import read_plan
 from ovbench.inputs.prompts import load_prompts
@@ -137,6 +138,14 @@ def test_a_byte_order_mark_is_no_part_of_the_template_for_tools(written, tmp_pat
 @pytest.mark.parametrize(("written_length", "length"), [(4096.0, 4096), (0.5, None), (float("inf"), None)])
 def test_a_context_length_with_a_point(written_length, length):
     assert context_length({"max_position_embeddings": written_length}) == length
+
+
+def test_a_task_file_indented_with_tabs_is_named_with_its_line(written, tmp_path):
+    written("a.yaml", "task: mine_too\ndoc_to_text: !function utils.text\n")
+    written("b.yaml", "task: mine\ndataset_kwargs:\n\tdata_files: q.jsonl\n")
+    _refuse_invalid_yaml(tmp_path, "another")
+    with pytest.raises(InputError, match=r"b\.yaml is not valid YAML: .*line 3"):
+        _refuse_invalid_yaml(tmp_path, "mine")
 
 
 def test_an_adapters_invalid_config_is_named_with_its_line(written, tmp_path):

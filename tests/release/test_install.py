@@ -44,6 +44,7 @@ BROUGHT_ALONG = {
     "openvino",
     "openvino-tokenizers",
     "pydantic-core",
+    "pyyaml",
     "optimum",
     "torch",
     "dask",

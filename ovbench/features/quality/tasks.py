@@ -82,6 +82,8 @@ def load_tasks(names: Sequence[str], include_path: str | None) -> dict[str, Harn
     manager = _task_manager(names, include_path)
     for name in names:
         if name not in manager.all_tasks:
+            if include_path:
+                _refuse_invalid_yaml(Path(include_path), name)
             raise _unknown_task_error(name, manager.all_tasks)
 
     tasks = {}
@@ -156,8 +158,27 @@ def _task_manager(names: Sequence[str], include_path: str | None) -> Any:
     return index_tasks(include_defaults=True)
 
 
+def _refuse_invalid_yaml(folder: Path, task: str) -> None:
+    """Refuse a file that mentions a task and is not valid YAML, which lm-eval passes over silently."""
+    import yaml  # type: ignore[import-untyped]
+
+    for file in sorted(folder.rglob("*.yaml")):
+        try:
+            content = file.read_bytes()
+            if os.fsencode(task) in content:
+                # Only the syntax is checked, so lm-eval's !function does no harm.
+                yaml.compose(content)
+        except (OSError, RecursionError):
+            continue
+        except yaml.YAMLError as error:
+            raise InputError(
+                f'lm-eval has no task "{task}", and {file} is not valid YAML: {short_message(error)}',
+                "Correct it. Indent with spaces, and save it as UTF-8.",
+            ) from None
+
+
 def _unknown_task_error(name: str, known_names: Sequence[str]) -> InputError:
-    fix = "For your own, give --include-path the folder of a valid YAML file with that `task`."
+    fix = "For your own, give --include-path the folder of a .yaml file with that `task`."
     if nearest := difflib.get_close_matches(name, known_names, 1):
         fix = f'The nearest one is "{nearest[0]}". {fix}'
     return InputError(f'lm-eval has no task "{name}".', fix)
