@@ -11,6 +11,9 @@ from ovbench.analysis.rows import Row, RowT, varies
 from ovbench.schema.text import listed
 from ovbench.schema.trial import UNKNOWN
 
+CLIENT_CLOCK = "client clock"
+"""The mark of a server's rows. Every server is timed so, so a legend or a caption says it, and no name."""
+
 
 def prompt_in_words(row: Row, key: str = "workload") -> str:
     """Return the name of the row's workload, or its value under another `key`, such as "prompt_id".
@@ -29,7 +32,7 @@ def timing_marks(row: Row) -> tuple[str, ...]:
     if row.is_imported:
         return (f"from {row['source']}",)
     if row["clock"] == "client":
-        return ("client clock",)
+        return (CLIENT_CLOCK,)
     if row["streamed"]:
         return ("streamed",)
     return ()
@@ -59,7 +62,7 @@ def with_marks(name: str, marks: Iterable[str]) -> str:
     for mark in marks:
         # An imported case's label names its tool already.
         tool = mark.removeprefix("from ")
-        if f"({tool})" not in name:
+        if mark != CLIENT_CLOCK and f"({tool})" not in name:
             new_marks.append(mark)
     remark = ", ".join(new_marks)
     if name and remark:
@@ -103,8 +106,8 @@ def rows_in_words(rows: Sequence[RowT], detail: Callable[[RowT], str] | None = N
     `detail` gives a remark in brackets for each. Rows that differ only in their mode are named once.
     """
     several_cases = varies(rows, "case") or varies(rows, "host")
-    full_name = case_namer(rows)
-    short_name = case_namer(rows, short=True)
+    # Never the short name, since a label that all these rows have may not be the result's only one.
+    case_name = case_namer(rows)
     distinct: dict[tuple[str, str, str], RowT] = {}
     for row in rows:
         distinct.setdefault((row["workload"], *row.place), row)
@@ -112,9 +115,7 @@ def rows_in_words(rows: Sequence[RowT], detail: Callable[[RowT], str] | None = N
     for row in distinct.values():
         name = f'"{row["workload"]}"'
         if several_cases:
-            # Only the first name includes a label that all the rows share.
-            case = short_name(row) if names else full_name(row)
-            name += f" on {case}"
+            name += f" on {case_name(row)}"
         if detail:
             name += f" ({detail(row)})"
         names.append(name)

@@ -15,6 +15,7 @@ from rich.cells import cell_len, set_cell_size
 from ovbench.analysis.gate import Decision
 from ovbench.analysis.row_names import case_namer
 from ovbench.analysis.rows import SpeedRow, group_rows, varies
+from ovbench.cli.advice import for_running_command
 from ovbench.cli.console import as_shown, console, print_json, print_table, print_text
 from ovbench.report.contents import Report
 from ovbench.report.part import Section
@@ -97,7 +98,7 @@ def _show_at_a_glance(report: Report, glance: Section) -> None:
 
 def _show_briefly(finding: Finding) -> None:
     """Print a finding and the first line of its remedy as one paragraph, and then any further lines."""
-    advice, *further_lines = finding.remedy.splitlines() or [""]
+    advice, *further_lines = for_running_command(finding.remedy).splitlines() or [""]
     text = f"{finding.severity}: {finding.code}: {finding.message} {advice}"
     colour = _SEVERITY_STYLES[finding.severity].removeprefix("bold ")
     show_paragraph(text, style=colour)
@@ -263,7 +264,8 @@ def show_findings(findings: Sequence[Finding], *, stderr: bool = False) -> None:
         style = _SEVERITY_STYLES[finding.severity]
         print_text(f"\n{finding.severity}: {finding.code}", style=style, stderr=stderr)
         show_paragraph(finding.message, indent=2, stderr=stderr)
-        _show_remedy(finding.remedy.splitlines(), stderr=stderr)
+        remedy = for_running_command(finding.remedy)
+        _show_remedy(remedy.splitlines(), stderr=stderr)
 
 
 def _show_remedy(lines: Sequence[str], *, stderr: bool = False) -> None:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.row_names import case_namer
+from ovbench.analysis.row_names import CLIENT_CLOCK, case_namer, timing_marks
 from ovbench.analysis.rows import Row, varies
 from ovbench.report.statements import joined_names
 from ovbench.schema.text import listed
@@ -72,6 +72,7 @@ def _runtime_facts(analysed: Analysed, rows: Sequence[Row]) -> Iterator[str]:
     if _local_hosts(rows):
         yield from _openvino_versions(analysed, rows)
     yield from _servers(rows)
+    yield from _client_clock(rows)
     tools = dict.fromkeys(row["source"] for row in rows if row.is_imported)
     if tools:
         prefix = "" if all(row.is_imported for row in rows) else "beside rows "
@@ -100,6 +101,18 @@ def _servers(rows: Sequence[Row]) -> list[str]:
         else:
             servers.append(row["server"])
     return list(dict.fromkeys(servers))
+
+
+def _client_clock(rows: Sequence[Row]) -> Iterator[str]:
+    """Say that the client's clock timed the rows, or which of the cases it timed."""
+    timed_by_client = [row for row in rows if CLIENT_CLOCK in timing_marks(row)]
+    if not timed_by_client:
+        return
+    if len(timed_by_client) == len(rows):
+        yield CLIENT_CLOCK
+    else:
+        case_name = case_namer(rows)
+        yield f"{CLIENT_CLOCK} for {joined_names(map(case_name, timed_by_client))}"
 
 
 def _mixes_local_and_server(rows: Sequence[Row]) -> bool:

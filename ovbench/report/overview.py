@@ -18,9 +18,10 @@ from ovbench import registry
 from ovbench.analysis.case_summaries import CaseSummary, lead_in_words
 from ovbench.analysis.catalogue import all_keys, is_key, main_key, metric_of, trial_metrics
 from ovbench.analysis.noise import set_aside_in_words
-from ovbench.analysis.row_names import engine_name, with_marks
+from ovbench.analysis.row_names import CLIENT_CLOCK, engine_name, timing_marks, with_marks
 from ovbench.analysis.rows import SpeedRow, Values, answering_rows, is_number, one_row_per_workload
 from ovbench.report.part import Cell, Part
+from ovbench.report.statements import joined_names
 from ovbench.report.subject import Subject
 from ovbench.report.tables import Table, interval_column, short_heading
 from ovbench.schema.axes import trait_word
@@ -144,11 +145,18 @@ def _as_records(columns: Sequence[Sequence[Cell]]) -> list[Values]:
 
 
 def _ttft_columns(summaries: Sequence[CaseSummary]) -> _TtftColumns:
-    """Choose the workloads that get a TTFT column: a few, evenly spaced from the shortest to the longest."""
+    """Choose the workloads that get a TTFT column: a few, evenly spaced from the shortest to the longest.
+
+    The choice is among the workloads that the cases share, and the lead of each case that ran others.
+    """
     ranked = [summary for summary in summaries if summary.ranked]
     first_case = ranked[0] if ranked else summaries[0]
-    rows = [row for row in one_row_per_workload(first_case.side.rows) if row["ttft_ms"]]
-    rows.sort(key=lambda row: row["input_tokens"] or 0)
+    shared_rows = one_row_per_workload(first_case.side.rows)
+    row_by_workload = {row["workload"]: row for row in shared_rows if row["ttft_ms"]}
+    for summary in summaries:
+        if lead := summary.leads.get("ttft_ms"):
+            row_by_workload.setdefault(lead["workload"], lead)
+    rows = sorted(row_by_workload.values(), key=lambda row: row["input_tokens"] or 0)
 
     count = min(len(rows), _MOST_TTFT_COLUMNS)
     step = max(1, (len(rows) - 1) / (_MOST_TTFT_COLUMNS - 1))
@@ -200,11 +208,11 @@ def _case_cells(summary: CaseSummary, keys: Sequence[str], ttft: _TtftColumns) -
 
 def _ttft_cells(summary: CaseSummary, ttft: _TtftColumns) -> Iterator[Cell]:
     row_by_workload = {row["workload"]: row for row in one_row_per_workload(summary.side.rows)}
-    # A single column shows the TTFT that the case is ranked by, even if the case ran other workloads.
-    has_one_column = len(ttft.headings) == 1
+    if lead := summary.leads.get("ttft_ms"):
+        # Of a workload's modes, this is the one that the case is ranked by.
+        row_by_workload[lead["workload"]] = lead
     for workload, heading in ttft.headings.items():
-        row = summary.leads.get("ttft_ms") if has_one_column else row_by_workload.get(workload)
-        cell = figure_cell(row, "ttft_ms")
+        cell = figure_cell(row_by_workload.get(workload), "ttft_ms")
         yield Cell(heading, cell.text, {f"ttft_ms@{workload}": cell.values["ttft_ms"]})
 
 
@@ -275,8 +283,7 @@ def _default_cells(subject: Subject, parts: Sequence[Part], ttft: _TtftColumns) 
     has_a_server = any(summary.first["server"] for summary in summaries)
     setting_keys = [key for key in _IMPLICIT_SETTINGS if _differs_without_showing(summaries, key)]
     if has_a_server:
-        # A server's name does not tell what runs there.
-        setting_keys = list(dict.fromkeys(["model_file", "weights", *setting_keys]))
+        setting_keys = list(dict.fromkeys(["weights", *setting_keys]))
     answer_headings = _answer_headings(subject.analysed.rows)
 
     main = main_key(kind)
@@ -285,9 +292,9 @@ def _default_cells(subject: Subject, parts: Sequence[Part], ttft: _TtftColumns) 
     baseline_ids = {id(summary.baseline) for summary in summaries if summary.baseline}
 
     for summary in summaries:
-        cells = []
+        cells: list[Cell] = []
         if has_a_server:
-            cells.append(Cell("engine", engine_name(summary.first), {"server": summary.first["server"]}))
+            cells += _server_cells(summary)
         cells += _case_cells(summary, setting_keys, ttft)
         cells += _answer_cells(subject.analysed.rows_of_case(summary.first), answer_headings)
         cells += _case_cells(summary, _speed_keys(kind), ttft)
@@ -301,6 +308,13 @@ def _default_cells(subject: Subject, parts: Sequence[Part], ttft: _TtftColumns) 
         for part in parts:
             cells += part.overview(subject.analysed, summary)
         yield cells
+
+
+def _server_cells(summary: CaseSummary) -> Iterator[Cell]:
+    """Yield what runs a case, which a server's name does not tell."""
+    yield Cell("engine", engine_name(summary.first), {"server": summary.first["server"]})
+    # The name of a file can take half of a terminal's width, so the legend has it in place of the table.
+    yield figure_cell(summary.lead, "model_file")._replace(is_usual=False)
 
 
 def _answer_headings(rows: Sequence[SpeedRow]) -> dict[str, str]:
@@ -385,6 +399,7 @@ def _legend(
         notes.append(f"TTFT is shown for {shown} of {shown + ttft.left_out:,} workloads.")
     if any(_has_estimate(line) for line in lines):
         notes.append("~: an estimate.")
+    notes += _server_notes(summaries)
     if not subject.columns:
         notes += _default_notes(summaries)
     cell_notes: list[str] = []
@@ -398,6 +413,19 @@ def _legend(
 def _has_estimate(line: Sequence[Cell]) -> bool:
     # The first cell is the case's name, which may start with anything.
     return any(cell.text.startswith("~") for cell in line[1:])
+
+
+def _server_notes(summaries: Sequence[CaseSummary]) -> Iterator[str]:
+    """Say which file each server serves, and which cases the client's clock timed."""
+    timed_by_client = []
+    for summary in summaries:
+        if model_file := summary.lead["model_file"]:
+            yield f"{summary.short_name} serves {model_file}."
+        if CLIENT_CLOCK in timing_marks(summary.first):
+            timed_by_client.append(summary.short_name)
+    if timed_by_client:
+        names = joined_names(timed_by_client, most=None)
+        yield f"The client's clock timed {names}, so HTTP and the server's queue and tokenizer are in it."
 
 
 def _default_notes(summaries: Sequence[CaseSummary]) -> Iterator[str]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ovbench import registry
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.merging import analyse_together
+from ovbench.analysis.selection import select
 from ovbench.schema.errors import InputError
 from ovbench.schema.record import Stored
 from ovbench.schema.text import counted, printable
@@ -110,9 +111,12 @@ class Results:
         return folder
 
 
-def read_results(*places: str | os.PathLike[str], encoding: str | None = None) -> Results:
+def read_results(
+    *places: str | os.PathLike[str], where: str | Sequence[str] = (), encoding: str | None = None
+) -> Results:
     """Open result folders, or report files of llm_bench and llama-bench. Needs no model and no OpenVINO.
 
+    `where` keeps only the rows that meet a condition of --where, such as "input_tokens=512", or several.
     `encoding` is that of the report files that are not Unicode. Without it, one is guessed.
     """
     if not places:
@@ -126,7 +130,8 @@ def read_results(*places: str | os.PathLike[str], encoding: str | None = None) -
             stored_by_path[path] = stored
     names = result_names(list(stored_by_path))
     stored_by_name = dict(zip(names, stored_by_path.values(), strict=True))
-    return Results(paths[0], analyse_together(stored_by_name))
+    conditions = [where] if isinstance(where, str) else where
+    return Results(paths[0], select(analyse_together(stored_by_name), conditions))
 
 
 def _result_path(place: str | os.PathLike[str]) -> Path:

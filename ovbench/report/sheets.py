@@ -13,11 +13,14 @@ from ovbench.analysis.row_names import prompt_in_words
 from ovbench.analysis.rows import Values, any_has
 from ovbench.report.contents import Report
 from ovbench.report.tables import columns_of
+from ovbench.schema.axes import CASE_AXES
 
-_NAME_KEYS = ("case", "workload", "level", "mode")
+_NAME_KEYS = ("workload", "level", "mode")
 _TRIAL_NAME_KEYS = ("prompt_id", "round", "phase")
 # The optional names have a column only where they tell lines apart.
 _OPTIONAL_NAME_KEYS = ("result", "host", "source", "turn")
+# What a case's name is made of. A filter or a pivot table needs each of these in a column of its own.
+_CASE_PART_KEYS = ("label", *(axis.key for axis in CASE_AXES))
 _OPTIONAL_TRIAL_NAME_KEYS = ("batch", "depth", "beams", "thinking", "concurrency", "rate", "speed", "cache")
 _SPEED_FIGURES = (
     "input_tokens",
@@ -64,7 +67,7 @@ def overview_sheet(report: Report) -> Sheet | None:
     """Return the report's main table as a sheet, or None where the report has no such table."""
     if not report.overview:
         return None
-    records = report.overview.records
+    records = _with_case_parts(report, report.overview.records)
     keys = columns_of(records)
     if not _differs(records, "host"):
         keys = [key for key in keys if key != "host"]
@@ -78,11 +81,33 @@ def overview_sheet(report: Report) -> Sheet | None:
     return Sheet("Overview", headings, records)
 
 
+def _with_case_parts(report: Report, records: Sequence[Values]) -> list[Values]:
+    """Put the model and the settings in which the timed cases differ after the name of each record's case."""
+    values_by_place = {summary.first.place: summary.first.values for summary in report.summaries}
+    part_keys = _case_part_keys(list(values_by_place.values()))
+    extended = []
+    for record in records:
+        values = values_by_place[record["host"], record["case"]]
+        parts = {key: values.get(key) for key in part_keys}
+        extended.append({"case": record["case"], **parts, **record})
+    return extended
+
+
+def _case_part_keys(records: Sequence[Values]) -> list[str]:
+    """Return the keys of the model and the settings in which records differ, unless one is the whole name."""
+    keys = []
+    for key in _CASE_PART_KEYS:
+        is_whole_name = all(record.get(key) == record["case"] for record in records)
+        if _differs(records, key) and not is_whole_name:
+            keys.append(key)
+    return keys
+
+
 def data_sheets(report: Report, trials: Sequence[Values]) -> Iterator[Sheet]:
     """Yield the sheets of cases, speed, any other kind of row (such as quality), findings and trials."""
     analysed = report.analysed
     if len(report.summaries) > 1:
-        cases = report.summary_records
+        cases = _with_case_parts(report, report.summary_records)
         suffixes = tuple(_WORDS_BY_COMPARISON_SUFFIX)
         comparison_keys = [key for key in columns_of(cases) if key.endswith(suffixes)]
         yield from _sheet_if_filled(report, "Cases", cases, _name_keys(cases), ["baseline", *comparison_keys])
@@ -137,7 +162,7 @@ def _main_figures(report: Report) -> Iterator[str]:
 
 def _name_keys(records: Sequence[Values]) -> list[str]:
     differing = [key for key in _OPTIONAL_NAME_KEYS if _differs(records, key)]
-    return [*_NAME_KEYS, *differing]
+    return ["case", *_case_part_keys(records), *_NAME_KEYS, *differing]
 
 
 def _differs(records: Sequence[Values], key: str) -> bool:

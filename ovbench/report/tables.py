@@ -25,12 +25,16 @@ from ovbench.schema.trial import Failure, Generation, Imported, Trial
 
 _TRIAL_FIELDS = ("turn", "process_id", "round", "repeat", "phase", "started_at")
 _SHORT_HEADINGS = {
+    "input_tokens": "input tokens",
+    "output_tokens": "output tokens",
     "ttft_ms": "TTFT ms",
     "tpot_ms": "TPOT ms",
     "latency_ms": "latency ms",
     "items_per_s": "items /s",
     "real_time_factor": "real-time factor",
     "decode_tok_s": "decode tok/s",
+    "prefill_tok_s": "prefill tok/s",
+    "total_tok_s": "total tok/s",
     "peak_rss_mb": "peak MiB",
     "size_mb": "size MiB",
     "model_file": "model file",
@@ -38,6 +42,8 @@ _SHORT_HEADINGS = {
     "kv_precision": "KV cache",
     "inference_precision": "infers in",
 }
+# A share needs no unit, since its cells end in %.
+_SHORT_UNITS = {"tokens/s": "tok/s", "requests/s": "/s", "share": ""}
 _OUTCOME_KEYS = ("error", "finish_reason", "cache", "clock", "streamed")
 _BYTE_ORDER_MARK = "\ufeff"
 RowType = TypeVar("RowType", bound=Row)
@@ -70,7 +76,18 @@ def make_table(columns: Sequence[Column[RowType]], rows: Sequence[RowType]) -> T
 
 
 def short_heading(key: str) -> str:
-    return _SHORT_HEADINGS.get(key) or metric_of(key).heading
+    """Head a column in the style of all tables: lower case, and then the unit without brackets."""
+    if key in _SHORT_HEADINGS:
+        return _SHORT_HEADINGS[key]
+    metric = metric_of(key)
+    unit = _SHORT_UNITS.get(metric.unit, metric.unit)
+    words = metric.title
+    # A name such as KV or LoRA keeps its capitals.
+    if words.split()[0][1:].islower():
+        words = words[0].lower() + words[1:]
+    if not unit or unit in words.split():
+        return words
+    return f"{words} {unit}"
 
 
 def metric_column(heading: str, key: str) -> Column[SpeedRow]:

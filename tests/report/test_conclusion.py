@@ -37,7 +37,7 @@ SAID = {
     ),
     "a server": (
         stored([*A, *timed(case("b"), FIXED, 50, noise=0, clock="client")]),
-        "b (client clock) generates fastest: 50.0 tokens/s",
+        "b generates fastest: 50.0 tokens/s",
     ),
     "all dropped": (
         stored([(case(), *DROPPED)], workloads={FIXED.id: FIXED}),

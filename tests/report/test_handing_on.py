@@ -93,7 +93,8 @@ def test_the_columns_that_were_asked_for_are_the_only_ones_and_are_remembered(tm
     printed(capsys, "report", folder, "--columns", "tpot_ms,peak_rss_mb")
     asked = headings(folder)
     figures = ["Time per output token (ms)", "Peak memory (MiB)"]
-    assert (asked["Overview"], asked["Speed"]) == (["Case", *figures], ["Case", "Workload", "Mode", *figures])
+    names = ["Case", "Weights", "Threads"]
+    assert (asked["Overview"], asked["Speed"]) == ([*names, *figures], [*names, "Workload", "Mode", *figures])
     assert "speed-up" not in printed(capsys, "report", folder)
     assert headings(folder) == headings(ovbench.read_results(folder).write_report(tmp_path / "o")) == asked
     assert "speed-up" in printed(capsys, "report", folder, "--columns", "")

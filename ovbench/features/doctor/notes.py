@@ -60,12 +60,13 @@ class Experiment(Frozen):
     before: str
     after: str
     cured: bool | None
-    """Whether the change cured the answer, or None if there was nothing to cure."""
+    """Whether the change cured the answer, or None if this answer needed no cure or stayed the same."""
 
     @property
     def outcome(self) -> str:
         if self.cured is None:
-            return "nothing to cure"
+            # This speaks only of the one answer. The model may still have a fault that a finding names.
+            return "the same answer" if self.before == self.after else "this answer was sound before"
         return "cured" if self.cured else "not cured"
 
 

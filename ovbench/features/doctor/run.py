@@ -51,7 +51,7 @@ class DoctorRequest:
     calibration: str | None = None
     """The user's calibration text for the recipe."""
     moves_to: Path | None = None
-    """The final path of a --fix copy that is examined under a temporary name. Remedies name this path."""
+    """The final path of a --fix copy that is examined under a temporary name. Messages name this path."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +122,9 @@ def _diagnose_local_model(request: DoctorRequest, prompts: Sequence[str], progre
     with Worker(request.runtime) as worker:
         try:
             source = locate(request.model, trust_remote_code=request.trust_remote_code)
+            # Its temporary folder is no name for a copy that --fix examines.
+            if request.moves_to:
+                source = replace(source, typed=commands.model)
             available_devices = worker.call(calls.environment).devices
             device = resolve_device(request.device or "CPU", available_devices)
             model = _fetch_or_export(request, source, device, progress)
@@ -197,7 +200,9 @@ def _diagnose_unloadable_model(
         remedy = _export_remedy(request, commands) or error.fix
     else:
         remedy = error.fix
-    notes = Notes(findings=[code.finding(error.cause, remedy)])
+    # These two differ only for a copy that --fix examines under a temporary name.
+    message = error.cause.replace(request.model, commands.model)
+    notes = Notes(findings=[code.finding(message, remedy)])
     diagnosis = _diagnosis_from(notes, commands, "the model cannot be loaded")
     return replace(diagnosis, repairs=repairs)
 

@@ -7,19 +7,21 @@ import contextlib
 import functools
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.catalogue import metric_of
 from ovbench.cli.console import print_text, progress_display
 from ovbench.cli.show import report_and_show, show_findings
+from ovbench.features.llm_bench.advice import advice_in_flags, finding_in_flags
 from ovbench.features.llm_bench.destinations import check_destinations
 from ovbench.features.llm_bench.file_writer import csv_report, json_report, text_files
 from ovbench.features.llm_bench.inputs import workloads_beyond_plan
 from ovbench.features.llm_bench.iterations import Line, Render, report_lines
 from ovbench.features.llm_bench.log_writer import log_lines
 from ovbench.features.llm_bench.tasks import TASKS
-from ovbench.features.llm_bench.translate import flags_note, heading_of, to_plan
+from ovbench.features.llm_bench.translate import heading_of, to_plan
 from ovbench.models.resolve import locate, materialize
 from ovbench.pipelines.text.workloads import expand_workloads
 from ovbench.registry import GENAI_RUNTIME
@@ -43,12 +45,14 @@ _WHISPER_NOTE = (
 def execute_flags(flags: Namespace, runtime: str = GENAI_RUNTIME, words: Sequence[str] = ()) -> int:
     """Run the command and return its exit code. `words` is the command line as typed, for the record."""
     try:
-        results = _measure(flags, runtime, words)
-    except InputError as error:
-        if note := flags_note(error.fix):
-            error.add_note(note)
+        measured = _measure(flags, runtime, words)
+    except OvbenchError as error:
+        error.fix = advice_in_flags(error.fix, flags)
         raise
-    analysed = analysis_of(results)
+    analysed = analysis_of(measured)
+    findings = [finding_in_flags(finding, flags) for finding in analysed.findings]
+    analysed = replace(analysed, findings=findings)
+    results = Results(measured.folder, analysed)
     _, model = split_label(flags.model)
     with _chat_renderer(analysed.record, model, runtime) as render:
         lines = report_lines(analysed, heading_of(flags), flags.task, flags.memory_consumption, render)
@@ -144,11 +148,7 @@ def _show(lines: list[Line], analysed: Analysed, result_folder: Path) -> None:
         if row["acceptance_rate"] is not None:
             rate = metric_of("acceptance_rate").show(row["acceptance_rate"])
             print_text(f"Draft tokens accepted for {row['workload']}: {rate}", stderr=True)
-    findings = analysed.findings
-    show_findings(findings, stderr=True)
-    advice = " ".join(f"{finding.message} {finding.remedy}" for finding in findings)
-    if note := flags_note(advice):
-        print_text(f"\n{note}", stderr=True)
+    show_findings(analysed.findings, stderr=True)
     print_text(f"\nResults: {result_folder}\nReport:  {result_folder / 'report.html'}", stderr=True)
 
 

@@ -19,7 +19,6 @@ from ovbench.inputs.text import read_user_text, without_fence
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_PLAN_BYTES
 from ovbench.schema.model import KIND_NAMES, LANGUAGE_KINDS, Kind
-from ovbench.schema.options import option_name
 from ovbench.schema.plan import MTP, Plan, parse_plan, parse_settings, split_label
 from ovbench.schema.scheduler import Scheduler
 from ovbench.schema.text import excerpt
@@ -32,7 +31,7 @@ _SPECULATION_KEYS = (
 )
 _LAYOUT_FOLDERS = {"pytorch", "ov", "dldt", "compressed_weights"}
 """The folders that llm_bench's layout puts between a model's name and its precision."""
-_FLAG_BY_PLAN_FIELD = {
+FLAG_BY_PLAN_FIELD = {
     "models": "--model",
     "set": "--load_config",
     "max_new_tokens": "--infer_count",
@@ -90,7 +89,7 @@ def to_plan(flags: Namespace, kind: Kind | None = None) -> Plan:
 
 
 def _flag_of_plan_field(field: str) -> str:
-    return _FLAG_BY_PLAN_FIELD.get(field, f"--{field}")
+    return FLAG_BY_PLAN_FIELD.get(field, f"--{field}")
 
 
 def heading_of(flags: Namespace) -> Heading:
@@ -116,23 +115,6 @@ def heading_of(flags: Namespace) -> Heading:
         framework = f"ov({folder_after_name})"
     precision = precisions[-1] if precisions else ""
     return Heading(model=label or name, framework=framework, device=flags.device, precision=precision)
-
-
-def flags_note(advice: str) -> str | None:
-    """Explain which flags stand for the options of `ovbench run` that a piece of advice names.
-
-    Return None if it names no option.
-    """
-    if "--" not in advice:
-        return None
-    flag_by_option = {option_name(key): flag for key, flag in _FLAG_BY_PLAN_FIELD.items() if key != "models"}
-    flag_by_option["--mode eos"] = "--end_token_stopping"
-    flag_by_option["--raw"] = "the lack of --apply_chat_template"
-    translations = [f"{option} is {flag}" for option, flag in flag_by_option.items() if option in advice]
-    note = "These options are those of `ovbench run`."
-    if translations:
-        note += f" Here, {', and '.join(translations)}."
-    return note
 
 
 def _labelled_model(flags: Namespace) -> str:

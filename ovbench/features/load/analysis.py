@@ -12,7 +12,7 @@ from itertools import zip_longest
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.names import case_names
-from ovbench.analysis.rows import Row, Values, group_rows
+from ovbench.analysis.rows import Row, Values, group_rows, varies
 from ovbench.analysis.settings import case_settings, identity_values
 from ovbench.features.load.figures import latencies_ms, level_figures
 from ovbench.schema.axes import Traits, workload_traits
@@ -224,13 +224,23 @@ def curves(rows: Iterable[LoadRow]) -> list[list[LoadRow]]:
 def curve_name(row: LoadRow, all_rows: Sequence[LoadRow]) -> str:
     """Name a row's curve by its host, case and workload, leaving out those that all the rows share.
 
-    The name is empty if they share all three.
+    A curve by rate says so beside other kinds. The name is empty if nothing sets the curve apart.
     """
     parts = []
     for key in ("host", "case", "workload"):
         if any(other[key] != row[key] for other in all_rows):
             parts.append(row[key])
+    if row["rate"] and not all(other["rate"] for other in all_rows):
+        parts.append("by rate")
     return ", ".join(parts)
+
+
+def curve_and_case_name(row: LoadRow, all_rows: Sequence[LoadRow]) -> str:
+    """Name a row's curve like `curve_name`, but with its case even if all the rows share that."""
+    name = curve_name(row, all_rows)
+    if varies(all_rows, "case"):
+        return name
+    return f"{row['case']}, {name}" if name else str(row["case"])
 
 
 def level_name(load: Load) -> str:

@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.row_names import condition_marks, with_marks
-from ovbench.features.load.analysis import LoadRow, curve_name, curves
+from ovbench.features.load.analysis import LoadRow, curve_and_case_name, curves
 from ovbench.report.charts.against import series_legend
 from ovbench.report.charts.placing import add_label
 from ovbench.report.charts.style import (
@@ -60,7 +60,7 @@ def load_chart(rows: Sequence[LoadRow], caption: str) -> Chart | None:
         notes.append(cut_note)
 
     peak_tok_s = max(row["total_tok_s"] for row in rows)
-    title = f"Under load, throughput reaches {_THROUGHPUT.show(peak_tok_s)} tokens/s"
+    title = _title(all_curves, rows)
     figure = new_figure(title, [caption, " ".join(notes)], body_in=6.0, legend=legend)
     for axes, metric in zip(figure.subplots(2, 2, sharex=True).flat, _latencies(rows), strict=True):
         for series, curve in enumerate(shown_curves):
@@ -70,6 +70,27 @@ def load_chart(rows: Sequence[LoadRow], caption: str) -> Chart | None:
             axes.axhline(limit_ms, **LIMIT_LINE)
         _set_up_panel(axes, metric, peak_tok_s, highest_ms=max(_highest(rows, metric.key), limit_ms))
     return Chart(title, figure, least_body_in=4.2)
+
+
+def _title(all_curves: Sequence[Sequence[LoadRow]], rows: Sequence[LoadRow]) -> str:
+    """Give the highest load that met the SLO, or the peak throughput where no SLO was judged."""
+    highest_within_slo = []
+    for curve in all_curves:
+        within_slo = [row for row in curve if row["meets_slo"]]
+        if within_slo:
+            highest_within_slo.append(within_slo[-1])
+    if not highest_within_slo:
+        if any(row["meets_slo"] is False for row in rows):
+            return "No load met the SLO"
+        peak_tok_s = max(row["total_tok_s"] for row in rows)
+        return f"Under load, throughput reaches {_THROUGHPUT.show(peak_tok_s)} tokens/s"
+
+    best = max(highest_within_slo, key=lambda row: row["total_tok_s"])
+    throughput = f"{_THROUGHPUT.show(best['total_tok_s'])} tokens/s"
+    if len(all_curves) == 1:
+        return f"The highest load that met the SLO was {best['level']}, at {throughput}"
+    name = curve_and_case_name(best, rows)
+    return f"Within the SLO, {name} reached {best['level']}, at {throughput}"
 
 
 def _latencies(rows: Sequence[LoadRow]) -> list[Metric]:
@@ -112,14 +133,10 @@ def _legend(
     shown_curves: Sequence[Sequence[LoadRow]], rows: Sequence[LoadRow], *, has_limits: bool
 ) -> list[tuple[Any, str]]:
     """Make the legend's entries, each a sample line and its text."""
-    has_mixed_units = len(_level_units(rows)) > 1
     names = []
     for curve in shown_curves:
         first = curve[0]
-        marks = list(condition_marks(first))
-        if has_mixed_units and first["rate"]:
-            marks.append("by rate")
-        names.append(with_marks(curve_name(first, rows) or first["case"], marks))
+        names.append(with_marks(curve_and_case_name(first, rows), condition_marks(first)))
     legend = series_legend(names)
     if any(row["meets_slo"] is False for row in rows):
         hollow_point = Line2D([], [], marker="o", linestyle="", color=INK, markerfacecolor="white")

@@ -14,6 +14,7 @@ from ovbench.features.load.analysis import (
     KEYS,
     LoadRow,
     build_load_rows,
+    curve_and_case_name,
     curve_name,
     curves,
     load_rows,
@@ -42,18 +43,13 @@ def load_tables(analysed: Analysed) -> list[Table]:
         rows += curve
     name_columns: list[Column[LoadRow]] = []
     if analysed.merged or any(curve_name(row, rows) for row in rows):
-        name_columns.append(Column("case", lambda row: _curve_or_case_name(row, rows), numeric=False))
+        name_columns.append(Column("case", lambda row: curve_name(row, rows) or row["case"], numeric=False))
     name_columns.append(Column("load", lambda row: row["level"], numeric=False))
 
     tables = [make_table(name_columns + _throughput_columns(rows), rows)]
     if any(row["completed"] for row in rows):
         tables.append(make_table(name_columns + _latency_columns(rows), rows))
     return tables
-
-
-def _curve_or_case_name(row: LoadRow, rows: Sequence[LoadRow]) -> str:
-    """Name a row's curve by what sets it apart from the other rows, or by its case if nothing does."""
-    return curve_name(row, rows) or str(row["case"])
 
 
 def _throughput_columns(rows: Sequence[LoadRow]) -> list[Column[LoadRow]]:
@@ -162,8 +158,7 @@ def load_legend(analysed: Analysed) -> str:
             "Thought: the part of out that came before the answer. Answer: the wait for its first token, "
             "among the requests that came to one."
         )
-    if any(_hides_thought(row) for row in rows):
-        sentences.append("TTFT is unknown where the server hides the thought.")
+    sentences += _server_notes(rows)
     distinct_slos = dict.fromkeys(slo_text(row["slo"]) for row in rows if row["slo"])
     if distinct_slos:
         sentences.append(f"SLO: {'; '.join(distinct_slos)}. Good: completed within it.")
@@ -176,6 +171,13 @@ def load_legend(analysed: Analysed) -> str:
     return " ".join(sentences)
 
 
+def _server_notes(rows: Sequence[LoadRow]) -> Iterator[str]:
+    if any(row["clock"] == "client" for row in rows):
+        yield "A server is timed by the client's clock, so HTTP is in its times."
+    if any(_hides_thought(row) for row in rows):
+        yield "TTFT is unknown where the server hides the thought."
+
+
 def _statements(subject: Subject) -> Iterator[Statement]:
     """Yield the conclusion: a sentence on each of the first curves, and one on those that served nothing."""
     rows = load_rows(subject.analysed)
@@ -186,7 +188,7 @@ def _statements(subject: Subject) -> Iterator[Statement]:
     unserved_names = []
     for curve in curves(rows):
         if not any(row["completed"] for row in curve):
-            unserved_names.append(_curve_or_case_name(curve[0], rows))
+            unserved_names.append(curve_and_case_name(curve[0], rows))
     if unserved_names:
         names = joined_names(unserved_names)
         yield Statement(Rank.DETAIL, f"Under load, {names} completed no request.", is_caveat=True)
@@ -198,7 +200,7 @@ def _statements(subject: Subject) -> Iterator[Statement]:
 
 def _curve_in_words(curve: Sequence[LoadRow], all_rows: Sequence[LoadRow]) -> str:
     """Write a sentence on a curve's peak throughput, and on the highest load that met the SLO."""
-    name = with_marks(_curve_or_case_name(curve[0], all_rows), condition_marks(curve[0]))
+    name = with_marks(curve_and_case_name(curve[0], all_rows), condition_marks(curve[0]))
     peak = max(curve, key=lambda row: row["total_tok_s"])
     throughput = metric_of("total_tok_s").show(peak["total_tok_s"])
     sentence = f"Under load, {name} "
@@ -261,7 +263,7 @@ def _charts(subject: Subject) -> Iterator[tuple[str, "Chart | None"]]:
     for row in rows:
         name = row["level"]
         if curve := curve_name(row, rows):
-            name = f"{curve} {name}"
+            name = f"{curve}, {name}"
         named_tests += [(name, test) for test in row.tests]
     yield "timeline", load_timeline(named_tests, caption(subject.analysed, rows))
 

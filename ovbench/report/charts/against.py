@@ -44,6 +44,8 @@ from ovbench.report.charts.style import (
 from ovbench.report.charts.wrapping import wrap_label
 
 _MOST_LABELLED_SERIES = 4
+# A series has no name of its own if only a mark, such as "warm cache", sets the others apart.
+_UNNAMED_SERIES = "the rest"
 # The ratio of the largest value to the smallest from which an axis is logarithmic.
 _LOG_X_RATIO = 16
 _LOG_Y_RATIO = 4
@@ -115,7 +117,7 @@ def with_both(points: Sequence[Row], x: str, y: str) -> list[Row]:
 
 def series_legend(names: Sequence[str], **style: Any) -> list[LegendEntry]:
     """Return a legend entry for each series. Those beyond MOST_SERIES look alike, and share one."""
-    shown_names = list(names[:MOST_SERIES])
+    shown_names = [name or _UNNAMED_SERIES for name in names[:MOST_SERIES]]
     if len(names) > MOST_SERIES:
         shown_names.append(f"{len(names) - MOST_SERIES:,} others")
     entries = []
@@ -241,7 +243,7 @@ def _grouped_bar_chart(
     legend = []
     has_named_series = any(name for name in colours)
     if has_named_series:
-        legend = [swatch(colour, name or "the rest") for name, colour in colours.items()]
+        legend = [swatch(colour, name or _UNNAMED_SERIES) for name, colour in colours.items()]
     legend += _interval_legend(shown_points, y)
     notes = [
         _prompt_note(shown_points, x),

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest.mock import Mock
 
 import pytest
 
@@ -168,7 +169,9 @@ def test_a_lost_tokenizer_is_taken_from_the_reference(examine: Examine, copy: Pa
     seen = []
     watched = Repair(INCOMPLETE_EXPORT, "looked", lambda draft: seen.append(out.exists()))
     diagnosis.repairs.append(watched)
-    fixed = write_fixed_copy(DoctorRequest(str(copy), runtime=RUNTIME), diagnosis, out, Progress())
+    progress = Mock(spec=Progress)
+    fixed = write_fixed_copy(DoctorRequest(str(copy), runtime=RUNTIME), diagnosis, out, progress)
+    progress.status.assert_any_call("checking out")
     assert (out / "openvino_tokenizer.xml").read_bytes() == (tiny_ir / "openvino_tokenizer.xml").read_bytes()
     # A kill at any moment of the work would have left no half-repaired model.
     assert (seen, fixed.clean, fixed.diagnosis.model) == ([False], True, str(out))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from ovbench.features.doctor.notes import Experiment
 from ovbench.features.doctor.rules import version_findings
 from ovbench.features.doctor.weights import (
     Fluency,
@@ -179,3 +180,11 @@ def test_a_word_is_not_mistaken_for_the_entry_that_quotes_it(tmp_path: Path) -> 
         json.dumps({"model": {"vocab": {'"the': 1, "the": 2, '"and': 3}}})
     )
     assert read_declared(tmp_path).words == {"the": 2}
+
+
+@pytest.mark.parametrize(
+    ("after", "outcome"), [("Paris.", "the same answer"), ("It is Paris.", "this answer was sound before")]
+)
+def test_an_experiment_on_a_sound_answer_does_not_clear_the_model(after: str, outcome: str) -> None:
+    experiment = Experiment(name="reference", change="", prompt="", before="Paris.", after=after, cured=None)
+    assert experiment.outcome == outcome

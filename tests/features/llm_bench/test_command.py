@@ -9,9 +9,9 @@ import shutil
 import pytest
 
 from ovbench import read_results
+from ovbench.features.llm_bench.advice import advice_in_flags, finding_in_flags
 from ovbench.features.llm_bench.flags import parse_flags
 from ovbench.features.llm_bench.run import execute_flags
-from ovbench.features.llm_bench.translate import flags_note
 from ovbench.pipelines.text.checks.templates import raw_prompt_finding
 from ovbench.report.results import Results
 from ovbench.schema.errors import InputError
@@ -166,12 +166,36 @@ def test_a_bad_destination_is_refused_before_measuring(llm_bench, tmp_path, word
     assert [path.name for path in tmp_path.iterdir()] == ["two.jsonl"]
 
 
-def test_advice_says_whose_options_it_names_and_which_flags_stand_for_them(llm_bench, capsys):
-    with pytest.raises(InputError, match="--max-new-tokens is --infer_count"):
+def test_advice_names_the_flags_of_llm_bench(llm_bench, capsys):
+    with pytest.raises(InputError, match=r"Lower --infer_count\.$"):
         llm_bench("-ic", 1_000_000)
-    llm_bench("-p", "loop", "-ic", 64)
-    assert "These options are those of `ovbench run`." in capsys.readouterr().err
-    assert "--raw is the lack of --apply_chat_template" in flags_note(raw_prompt_finding().remedy)
+    llm_bench("-ic", 64, "--json")
+    findings = json.loads(capsys.readouterr().out)["findings"]
+    (remedy,) = [finding["remedy"] for finding in findings if finding["code"] == "forced-length"]
+    assert "--end_token_stopping" in remedy
+    assert "--mode" not in remedy
+
+
+def test_bare_text_is_not_blamed_on_an_option_that_was_never_typed():
+    finding = finding_in_flags(raw_prompt_finding(), parse_flags(["-m", "model"]))
+    assert finding.message.startswith("Without --apply_chat_template, ovbench sends bare text")
+    assert finding.remedy == "Add --apply_chat_template to judge its answers."
+
+
+@pytest.mark.parametrize(
+    ("advice", "in_flags"),
+    [
+        ("Lower --batch, --beams or --max-new-tokens.", "Lower --batch_size, --num_beams or --infer_count."),
+        ("Lower --depth or --max-new-tokens.", "Lower --infer_count."),
+        ("Ask for 9 or more, or use --raw.", "Ask for 9 or more, or leave out --apply_chat_template."),
+        ("Try --device CPU --set A_B=f32.", """Try --device CPU --load_config '{"A_B": "f32"}'."""),
+        ("Add --rounds.", "Add --rounds.\nThis command lacks --rounds, which `ovbench run` has."),
+        ("Try:\novbench run m --raw --batch 2", "Try:\novbench run m --raw --batch 2"),
+        ("Use `ovbench run --batch 2 --raw`.", "Use `ovbench run --batch 2 --raw`."),
+    ],
+)
+def test_options_become_flags(advice, in_flags):
+    assert advice_in_flags(advice, parse_flags(["-m", "model"])) == in_flags
 
 
 def test_on_a_real_model_the_prompt_is_neither_altered_nor_cached(tiny_ir, tmp_path):

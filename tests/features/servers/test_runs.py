@@ -337,9 +337,7 @@ def test_the_overview_names_a_servers_engine_file_and_weights(tmp_path, path, we
     report = Report(analysis_of(results))
     cells = dict(zip(report.overview.table.headings, report.overview.table.cells[0], strict=True))
     file = PureWindowsPath(path).name
-    assert (cells["engine"], cells["model file"], cells.get("weights", "-")) == (
-        "llama-server",
-        file,
-        weights,
-    )
+    assert (cells["engine"], cells.get("weights", "-")) == ("llama-server", weights)
+    assert f"llama serves {file}." in report.overview.legend
+    assert report.overview.records[0]["model_file"] == file
     assert f"llama-server with {file}" in caption(report.analysed)
