@@ -25,8 +25,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PROGRAMS = VENV / ("Scripts" if os.name == "nt" else "bin")
-PYTHON = str(PROGRAMS / "python")
+PYTHON = str(PROGRAMS / ("python.exe" if os.name == "nt" else "python"))
 CORE = "core"
+EXIT_INTERRUPTED = 130
 # A file for each part that is installed: the core or an extra. ovbench/host/extras.py looks at them too.
 STAMPS = VENV / "installed-by-start"
 # By default, files with few tests come last. Those take longest, and would leave a core idle.
@@ -42,24 +43,33 @@ LINTERS = (
 
 def set_up(extras: Collection[str]) -> None:
     """Install the core and these extras, unless they are there. Earlier extras are kept up to date too."""
-    inputs = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
-    fingerprint = hashlib.sha256(inputs + os.fsencode(ROOT)).hexdigest()
-    if not outdated_parts(extras, fingerprint):
+    if not outdated_parts(extras):
         return
     STAMPS.mkdir(parents=True, exist_ok=True)
     with install_lock():
         # Another command may have installed them while this one waited.
-        parts = outdated_parts(extras, fingerprint)
+        parts = outdated_parts(extras)
         if parts:
             install(parts)
         for part in parts:
-            (STAMPS / part).write_text(fingerprint, encoding="ascii")
+            (STAMPS / part).write_text(fingerprint(), encoding="ascii")
 
 
-def outdated_parts(extras: Collection[str], fingerprint: str) -> list[str]:
+def fingerprint() -> str:
+    """Hash all that an installation rests on: the versions, the clone's place and the Python of .venv."""
+    inputs = [(ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt")]
+    inputs.append(os.fsencode(ROOT))
+    if Path(PYTHON).exists():
+        # An upgrade of the system can point this link at another release.
+        inputs.append(os.fsencode(Path(PYTHON).resolve()))
+    return hashlib.sha256(b"".join(inputs)).hexdigest()
+
+
+def outdated_parts(extras: Collection[str]) -> list[str]:
     stamps = {stamp.name: stamp.read_text(encoding="ascii") for stamp in STAMPS.glob("[a-z]*")}
     parts = {CORE, *extras, *stamps}
-    return sorted(part for part in parts if stamps.get(part) != fingerprint)
+    current = fingerprint()
+    return sorted(part for part in parts if stamps.get(part) != current)
 
 
 @contextlib.contextmanager
@@ -89,11 +99,12 @@ def install_lock() -> Iterator[None]:
 def install(parts: Collection[str]) -> None:
     """Install with pip. uv is quicker, but would ignore the user's pip settings, such as the index."""
     print(f"Installing into {VENV}: {', '.join(parts)}. This can take a few minutes.", file=sys.stderr)
-    command = [PYTHON, "-m", "pip", "install", "--constraint", "constraints.txt"]
+    # Without -I, pip would take what is on this shell's PYTHONPATH for installed.
+    command = [PYTHON, "-I", "-m", "pip", "install", "--no-user", "--constraint", "constraints.txt"]
     if CORE in parts:
         command += ["--editable", "."]
-        if Path(sys.prefix) != VENV:
-            venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+        prepare_venv()
+    forget_half_installed()
     # Not ".[extra]", which would reinstall ovbench under the command that is waiting for the extra.
     for extra, libraries in libraries_by_extra().items():
         if extra in parts:
@@ -103,6 +114,8 @@ def install(parts: Collection[str]) -> None:
     downloads = VENV / "install.tmp"
     downloads.mkdir(exist_ok=True)
     variables = os.environ | {"TMPDIR": str(downloads)}
+    for other_destination in ("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT"):
+        variables.pop(other_destination, None)
     log = VENV / "install.log"
     with log.open("wb") as output:
         failed = subprocess.call(command, cwd=ROOT, env=variables, stdout=output, stderr=output)
@@ -120,6 +133,26 @@ def failure_message(log: Path) -> str:
     output = without_logins(log.read_text(encoding="utf-8", errors="replace"))
     log.write_text(output, encoding="utf-8")
     return f"{ending(output)}\nerror: the installation failed. All of its output is in {log}."
+
+
+def prepare_venv() -> None:
+    """Make .venv, unless its Python is there. It keeps that one, whichever Python runs this file later."""
+    if not Path(PYTHON).exists():
+        for dead_link in PROGRAMS.glob("python*"):
+            dead_link.unlink()
+        venv.create(VENV, symlinks=os.name != "nt")
+    # Also for a .venv that uv has made, which has no pip.
+    if subprocess.call([PYTHON, "-I", "-m", "ensurepip", "--default-pip"], stdout=subprocess.DEVNULL):
+        sys.exit("error: this Python cannot install pip. On Debian and Ubuntu, install python3-venv.")
+
+
+def forget_half_installed() -> None:
+    """Remove the record of any library that pip was unpacking when it was killed, which it would trust."""
+    for site_packages in (VENV / "Lib/site-packages", *VENV.glob("lib/python*/site-packages")):
+        for record in site_packages.glob("*.dist-info"):
+            # pip writes this file after all of the library's own.
+            if not (record / "INSTALLER").exists():
+                shutil.rmtree(record)
 
 
 def libraries_by_extra() -> dict[str, list[str]]:
@@ -161,8 +194,13 @@ def main(words: list[str]) -> int:
         os.chdir(ROOT)
         return hand_over([PYTHON, "-m", "pytest", *IN_PARALLEL, *words[1:]])
     set_up([])
-    return hand_over([PYTHON, "-m", "ovbench", *words])
+    # Without -P, a file of the user's such as tokenizers.py would be imported in place of a library.
+    return hand_over([PYTHON, "-P", "-m", "ovbench", *words])
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(EXIT_INTERRUPTED)

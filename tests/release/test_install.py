@@ -362,6 +362,34 @@ def test_start_installs_each_part_once_and_when_it_is_needed(user, clone, stand_
     assert stamps == {"core", *EXTRAS}
 
 
+def test_start_is_not_misled_by_the_shell_the_folder_or_an_earlier_try(user, clone, core):
+    root = shutil.copytree(clone, user.folder / "a clone")
+    user.venv = root / ".venv"
+    start = (sys.executable, root / "start.py")
+    elsewhere = user.folder / "elsewhere"
+
+    # uv makes an environment without pip, and a killed pip leaves a record without its library.
+    user.run(UV, "venv", "--python", sys.executable, user.venv)
+    version = pinned_versions()["pydantic"]
+    record = site_packages(user.venv) / f"pydantic-{version}.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: pydantic\nVersion: {version}\n", "utf-8")
+    # OpenVINO's setupvars.sh sets PYTHONPATH, and only for one shell.
+    shell = {"PYTHONPATH": str(site_packages(core.venv)), "PIP_USER": "1", "PIP_TARGET": str(elsewhere)}
+    subprocess.run([*start, "install"], env=user.variables | shell, check=True)
+    assert "openvino-genai" in user.versions()
+    assert not elsewhere.exists()
+
+    (user.folder / "cyclopts.py").write_text("raise SystemExit(9)", encoding="utf-8")
+    assert "Installing" not in user.run(*start, "--version").stderr
+
+    # The Python that made it is gone.
+    python = user.programs / "python"
+    python.unlink()
+    python.symlink_to(user.folder / "removed")
+    assert "Installing" in user.run(*start, "--version").stderr
+
+
 def test_what_is_imported_and_what_is_declared_agree():
     imported = set()
     for path in (ROOT / "ovbench").rglob("*.py"):
