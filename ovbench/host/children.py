@@ -74,11 +74,7 @@ def end_child(child: subprocess.Popen[bytes]) -> None:
     """Kill a child with all that it started, and wait until it is gone."""
     descendants = []
     if child.poll() is None:
-        with contextlib.suppress(psutil.Error):
-            descendants = psutil.Process(child.pid).children(recursive=True)
-        for descendant in descendants:
-            with contextlib.suppress(psutil.Error):
-                descendant.kill()
+        descendants = _kill_descendants(child.pid)
         child.kill()
     child.wait()
     if sys.platform == "win32":
@@ -88,6 +84,16 @@ def end_child(child: subprocess.Popen[bytes]) -> None:
     if child.stdin:
         with contextlib.suppress(OSError):
             child.stdin.close()
+
+
+def _kill_descendants(pid: int) -> list[psutil.Process]:
+    descendants = []
+    with contextlib.suppress(psutil.Error):
+        descendants = psutil.Process(pid).children(recursive=True)
+    for descendant in descendants:
+        with contextlib.suppress(psutil.Error):
+            descendant.kill()
+    return descendants
 
 
 class Messages:
@@ -153,7 +159,7 @@ def take_stdout() -> IO[bytes]:
 
 
 def exit_with_parent() -> None:
-    """Make this process end at once when its parent dies, even by kill -9.
+    """Make this process, and all that it has started, end at once when its parent dies, even by kill -9.
 
     This takes over stdin, so it is for a child that has nothing more to read from there.
     """
@@ -162,6 +168,7 @@ def exit_with_parent() -> None:
     def watch() -> None:
         while os.read(pipe.fileno(), 1024):
             pass
+        _kill_descendants(os.getpid())
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
