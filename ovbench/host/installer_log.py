@@ -1,11 +1,12 @@
 """What is shown of the output of pip or uv.
 
-start.py uses this before anything is installed, so it imports only the standard library.
+start.py uses this before anything is installed, so it needs only the standard library.
 """
 
 import os
-import re
 from pathlib import PureWindowsPath
+
+from ovbench.host.masking import login_in, login_pieces, masked
 
 _SHOWN_LINES = 15
 
@@ -24,22 +25,10 @@ def without_logins(output: str) -> str:
     logins are looked for in the output itself.
     """
     proxies = [address for name, address in os.environ.items() if name.lower().endswith("_proxy")]
-    secrets = set()
+    secrets = []
     for word in (*output.split(), *proxies):
-        # A parser's error can quote a part of a login alone, as the port that it took it for.
-        secrets.update(re.split("[:/?#@]", _login_in(word)))
-    secrets.discard("")
-    if not secrets:
-        return output
-    longest_first = sorted(secrets, key=len, reverse=True)
-    any_secret = "|".join(map(re.escape, longest_first))
-    return re.sub(rf"(?<![A-Za-z0-9])(?:{any_secret})(?![A-Za-z0-9])", "***", output)
-
-
-def _login_in(word: str) -> str:
-    """Return what stands between an address's scheme and its host, or "" if the word has no login."""
-    before_host, _, _ = word.rpartition("@")
-    login = before_host.split("://", 1)[-1].lstrip("'\"`(")
-    # A path of any system can hold an @ too, as Homebrew's python@3.11 does.
-    is_path = bool(PureWindowsPath(login).root)
-    return "" if is_path else login
+        login = login_in(word).lstrip("'\"`(")
+        # A path of any system can hold an @ too, as Homebrew's python@3.11 does.
+        if not PureWindowsPath(login).root:
+            secrets += login_pieces(login)
+    return masked(output, secrets)

@@ -9,16 +9,12 @@ from urllib.parse import quote, unquote
 
 from huggingface_hub.constants import HF_TOKEN_PATH
 
+from ovbench.host.masking import login_in, login_pieces, masked
+
 
 def without_credentials(text: str) -> str:
     """Replace the Hub token and the logins of mirrors and proxies in a text with ***."""
-    secrets = {*_tokens(), *_logins()} - {""}
-    if not secrets:
-        return text
-    longest_first = sorted(secrets, key=len, reverse=True)
-    any_secret = "|".join(map(re.escape, longest_first))
-    # Only whole words are replaced, so that a short user name does not garble the words that contain it.
-    return re.sub(rf"(?<![A-Za-z0-9])(?:{any_secret})(?![A-Za-z0-9])", "***", text)
+    return masked(text, [*_tokens(), *_logins()])
 
 
 def _tokens() -> list[str]:
@@ -34,15 +30,13 @@ def _logins() -> list[str]:
     spellings = []
     for variable, address in os.environ.items():
         if variable == "HF_ENDPOINT" or variable.lower().endswith("_proxy"):
-            before_host, _, _ = address.rpartition("@")
-            login = before_host.split("://", 1)[-1]
-            spellings += _login_spellings(login)
+            spellings += _login_spellings(login_in(address))
     return spellings
 
 
 def _login_spellings(login: str) -> list[str]:
     """List NAME:PASSWORD in the pieces and spellings that an address parser or a server may quote."""
-    pieces = re.split("[:/?#@]", login)
+    pieces = login_pieces(login)
     decoded = [unquote(piece) for piece in pieces]
     in_urls = [quote(piece, safe="%!$&'()*+,") for piece in pieces]
     in_header = base64.b64encode(os.fsencode(unquote(login))).decode()
