@@ -88,7 +88,7 @@ def one_prompt(bench: Bench, rounds: int) -> Iterator[bool]:
     yield _at_most("one prompt, seconds", seconds, 0.42)
     ratio = paired_ratio(seconds["bare"], seconds["run"])
     yield judged(
-        "one prompt, seconds, run over a bare script, at most 1.10", shown(ratio), ratio.ratio <= 1.1
+        "one prompt, seconds, run over a bare script, at most 1.05", shown(ratio), ratio.ratio <= 1.05
     )
 
     # Apart from the timings, since watching costs time.

@@ -72,6 +72,15 @@ class CaseSummary:
         """The row that gives its first headline figure, or its first row if it has no such figure."""
         return next(iter(self.leads.values()), self.first)
 
+    def rows_with_figure(self, key: str) -> dict[_Work, SpeedRow]:
+        """Return the row that has this figure, for each work that has one."""
+        row_by_work = {}
+        for work, rows in self.rows_by_work.items():
+            for row in rows:
+                if row[key]:
+                    row_by_work[work] = row
+        return row_by_work
+
     def row_with_highest(self, key: str) -> SpeedRow:
         """Return the row in which this figure is highest."""
         return max(self.side.rows, key=lambda row: row[key] or 0)
@@ -226,7 +235,7 @@ def _choose_leads(summaries: Sequence[CaseSummary], key: str) -> None:
     ranked_summaries = []
     ranked_rows = []
     for summary in summaries:
-        row_by_work = _rows_with_figure(summary, key)
+        row_by_work = summary.rows_with_figure(key)
         if not row_by_work:
             continue
         if summary.ranked:
@@ -240,15 +249,6 @@ def _choose_leads(summaries: Sequence[CaseSummary], key: str) -> None:
     lead_work = first_preferring_fixed(common_work)
     for summary, row_by_work in zip(ranked_summaries, ranked_rows, strict=True):
         summary.leads[key] = row_by_work[lead_work]
-
-
-def _rows_with_figure(summary: CaseSummary, key: str) -> dict[_Work, SpeedRow]:
-    row_by_work = {}
-    for work, rows in summary.rows_by_work.items():
-        for row in rows:
-            if row[key]:
-                row_by_work[work] = row
-    return row_by_work
 
 
 def _compare_with_baselines(

@@ -184,6 +184,7 @@ def _prepare_process() -> None:
 
 def _report_error(error: Exception) -> int:
     """Print an error without a traceback, and return its exit code."""
+    from ovbench.cli.advice import for_running_command
     from ovbench.cli.console import print_text
     from ovbench.models.disk import is_disk_full
 
@@ -199,5 +200,6 @@ def _report_error(error: Exception) -> int:
         )
     elif not isinstance(error, OvbenchError):
         error = OvbenchError(f"{type(error).__name__}: {error}", "Run again with --debug for the traceback.")
+    error.fix = for_running_command(error.fix)
     print_text("\n".join([f"error: {error}", *notes]), stderr=True)
     return error.exit_code

@@ -19,7 +19,15 @@ from ovbench.analysis.case_summaries import CaseSummary, lead_in_words
 from ovbench.analysis.catalogue import all_keys, is_key, main_key, metric_of, trial_metrics
 from ovbench.analysis.noise import set_aside_in_words
 from ovbench.analysis.row_names import CLIENT_CLOCK, engine_name, timing_marks, with_marks
-from ovbench.analysis.rows import SpeedRow, Values, answering_rows, is_number, one_row_per_workload
+from ovbench.analysis.rows import (
+    SpeedRow,
+    Values,
+    answering_rows,
+    first_preferring_fixed,
+    group_rows,
+    is_number,
+    one_row_per_workload,
+)
 from ovbench.report.part import Cell, Part
 from ovbench.report.statements import joined_names
 from ovbench.report.subject import Subject
@@ -151,12 +159,12 @@ def _ttft_columns(summaries: Sequence[CaseSummary]) -> _TtftColumns:
     """
     ranked = [summary for summary in summaries if summary.ranked]
     first_case = ranked[0] if ranked else summaries[0]
-    shared_rows = one_row_per_workload(first_case.side.rows)
-    row_by_workload = {row["workload"]: row for row in shared_rows if row["ttft_ms"]}
-    for summary in summaries:
-        if lead := summary.leads.get("ttft_ms"):
-            row_by_workload.setdefault(lead["workload"], lead)
-    rows = sorted(row_by_workload.values(), key=lambda row: row["input_tokens"] or 0)
+    work_by_workload: dict[str, SpeedRow] = {}
+    for summary in (first_case, *summaries):
+        for work, row in _ttft_rows(summary).items():
+            if summary is first_case or row is summary.leads.get("ttft_ms"):
+                work_by_workload.setdefault(work["workload"], work)
+    rows = sorted(work_by_workload.values(), key=lambda row: row["input_tokens"] or 0)
 
     count = min(len(rows), _MOST_TTFT_COLUMNS)
     step = max(1, (len(rows) - 1) / (_MOST_TTFT_COLUMNS - 1))
@@ -165,6 +173,22 @@ def _ttft_columns(summaries: Sequence[CaseSummary]) -> _TtftColumns:
         row = rows[round(number * step)]
         headings[row["workload"]] = f"TTFT ms {_workload_name(row)}"
     return _TtftColumns(headings, left_out=len(rows) - count)
+
+
+def _ttft_rows(summary: CaseSummary) -> dict[SpeedRow, SpeedRow]:
+    """Return the row that gives a case's TTFT for each workload, under the row that stands for its work.
+
+    So the same work comes under one heading, even where a case calls it otherwise, as an imported one does.
+    """
+    timed = summary.rows_with_figure("ttft_ms")
+    lead = summary.leads.get("ttft_ms")
+    row_by_work = {}
+    for works in group_rows(timed, "workload"):
+        # Of a workload's modes, the one that the case is ranked by comes first.
+        leading = [work for work in works if timed[work] is lead]
+        work = first_preferring_fixed(leading or works)
+        row_by_work[work] = timed[work]
+    return row_by_work
 
 
 def _workload_name(row: SpeedRow) -> str:
@@ -207,10 +231,7 @@ def _case_cells(summary: CaseSummary, keys: Sequence[str], ttft: _TtftColumns) -
 
 
 def _ttft_cells(summary: CaseSummary, ttft: _TtftColumns) -> Iterator[Cell]:
-    row_by_workload = {row["workload"]: row for row in one_row_per_workload(summary.side.rows)}
-    if lead := summary.leads.get("ttft_ms"):
-        # Of a workload's modes, this is the one that the case is ranked by.
-        row_by_workload[lead["workload"]] = lead
+    row_by_workload = {work["workload"]: row for work, row in _ttft_rows(summary).items()}
     for workload, heading in ttft.headings.items():
         cell = figure_cell(row_by_workload.get(workload), "ttft_ms")
         yield Cell(heading, cell.text, {f"ttft_ms@{workload}": cell.values["ttft_ms"]})

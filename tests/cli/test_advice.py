@@ -5,8 +5,10 @@ import contextvars
 import pytest
 
 from ovbench.cli.advice import for_running_command
+from ovbench.cli.main import _report_error
 from ovbench.cli.options import command_line
 from ovbench.cli.show import show_findings
+from ovbench.schema.errors import InputError
 from ovbench.schema.finding import Finding
 
 FEWER_TOKENS = "Lower --batch, --beams or --max-new-tokens, or shorten the prompts."
@@ -34,6 +36,11 @@ def during(command, function, argument):
 )
 def test_advice_offers_only_what_the_command_has(command, advice, fitted):
     assert during(command, for_running_command, advice) == fitted
+
+
+def test_an_error_is_shown_with_fitted_advice(capsys):
+    assert during("profile", _report_error, InputError("too long.", FEWER_TOKENS)) == 2
+    assert capsys.readouterr().err == "error: too long.\nLower --batch, or shorten the prompts.\n"
 
 
 def test_a_finding_is_shown_with_fitted_advice(capsys):

@@ -15,10 +15,11 @@ from ovbench.analysis.analyse import analyse
 from ovbench.report.chart_files import charts_for
 from ovbench.report.contents import Report
 from ovbench.runner.run import RunRequest, execute
+from ovbench.schema.description import Description
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import Plan, parse_plan
 from ovbench.schema.progress import Progress
-from ovbench.schema.trial import Contention, seconds_between
+from ovbench.schema.trial import Contention, Process, seconds_between
 from ovbench.store.reader import read_store
 from ovbench.worker.watch import ContentionWatch
 from tests.builders import case, generation, stored, workload
@@ -195,6 +196,23 @@ def test_a_cold_start_is_the_sum_of_its_parts_and_opens_the_conclusion(run_scrip
         f"{row['cold_start_s']:.2f} s for compile cache {row['compile_cache']}" in said
         for row in results.rows
     )
+
+
+@pytest.mark.parametrize(
+    ("warm_loads_s", "ending"),
+    [
+        ((2.98, 2.99, 2.98), "the same for practical purposes"),
+        ((1.5, 4.5, 2.8), "more --rounds are needed"),
+    ],
+)
+def test_cold_starts_that_are_the_same_are_not_called_undecided(warm_loads_s, ending):
+    entries = []
+    for cache, loads_s in {"cold": (3.0, 3.0, 3.0), "warm": warm_loads_s}.items():
+        for number, load_s in enumerate(loads_s, start=1):
+            process = Process(import_s=0.5, load_s=load_s, description=Description(backend=""))
+            fields = {"round": number, "process_id": f"{cache}{number}", "process": process}
+            entries.append((case(compile_cache=cache), workload(mode="fixed"), generation(), fields))
+    assert ending in Report(analyse(stored(entries))).conclusion[0]
 
 
 @pytest.mark.parametrize(("attention", "notes"), [([], 1), (["SDPA"], 0)])

@@ -7,12 +7,12 @@ from ovbench.analysis.analyse import analyse
 from ovbench.analysis.merging import analyse_together
 from ovbench.analysis.row_names import rows_in_words
 from ovbench.cli.show import show_table
+from ovbench.report.chart_files import charts_for
 from ovbench.report.charts.style import house_style
 from ovbench.report.conditions import caption
 from ovbench.report.contents import Report
 from ovbench.report.sheets import data_sheets, overview_sheet
 from ovbench.report.tables import short_heading
-from ovbench.report.write import charts_for
 from ovbench.schema.description import Description, Served
 from ovbench.schema.load import Slo
 from ovbench.schema.trial import Process

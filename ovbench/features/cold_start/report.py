@@ -72,8 +72,10 @@ def _verdict_clause(quick: CaseSummary, slow: CaseSummary) -> str:
     has_interval = comparison.half_width is not None
     if not has_interval:
         return ", but a single process cannot show a difference"
+    if comparison.verdict == "inconclusive":
+        return ", but more --rounds are needed to tell whether that is chance"
     if comparison.verdict != "faster":
-        return ", which cannot be told apart"
+        return ", which is the same for practical purposes"
     if any(bends_timings(code) for code in (*quick.warnings, *slow.warnings)):
         return ", but that is not certain, since the figures carry a warning"
     return f": {comparison.speed_up:.2f} times as fast ({comparison.interval_in_words})"

@@ -186,6 +186,9 @@ def _title(points: Sequence[_Point], metric: Metric) -> str:
 
     best = max(points, key=merit)
     worst = min(points, key=merit)
+    best_score = metric.show(best.scores[metric.key])
+    if best_score == metric.show(worst.scores[metric.key]):
+        return f"{metric.title} is {best_score} for every case"
     return f"{metric.title} goes from {describe(best)} to {describe(worst)}"
 
 

@@ -1,5 +1,6 @@
 """`report` and `compare` on other tools' files."""
 
+import csv
 import json
 
 import pytest
@@ -119,3 +120,14 @@ def test_an_imported_row_does_not_make_two_prompts_one(ours, tmp_path):
     other = builders.save(builders.stored(entries), tmp_path / "other")
     summaries = summarize_cases(analysis_of(read_results(old, ours, other)))
     assert [summary.ranked for summary in summaries] == [True, True, False]
+
+
+@pytest.mark.parametrize("old_first", [True, False])
+def test_matched_rows_share_one_ttft_column(ours, tmp_path, old_first):
+    old = written(tmp_path, csv_text(one_run(inputs=50, outputs=8, step_ms=20.0, ttft_ms=50.0)))
+    places = [old, ours] if old_first else [ours, old]
+    read_results(*places).write_report(tmp_path / "both")
+    with (tmp_path / "both" / "overview.csv").open(encoding="utf-8-sig") as file:
+        lines = list(csv.DictReader(file))
+    (key,) = [key for key in lines[0] if key.startswith("ttft_ms@")]
+    assert sorted(float(line[key]) for line in lines) == pytest.approx([50, 100])

@@ -251,6 +251,13 @@ def test_the_tables_give_the_change_its_interval_and_not_the_texts_own_spread():
 
 
 @pytest.mark.charts
+def test_equal_scores_are_not_titled_as_a_range():
+    equal = [(variant(weights), TEXT, text_score(0, seed=1)) for weights in ("int8", "int4")]
+    charts = dict(charts_for(Report(analyse(result(more=equal, int8=(50, None), int4=(80, None))))))
+    assert charts["quality"].title.endswith(" for every case")
+
+
+@pytest.mark.charts
 def test_the_decision_leads_the_charts_and_marks_its_case():
     name, chart = next(charts_for(Report(analyse(result(["int4"], **USUAL)))))
     speed, memory, loss = ([bar.get_width() for bar in axes.patches] for axes in chart.figure.axes)
