@@ -40,9 +40,12 @@ def with_all_sizes(config: Config, typed: str) -> Config:
 def _refuse_wrong_sizes(section: Config, typed: str) -> None:
     for keys in _SIZES:
         for key in keys:
-            if section.get(key) is not None and not configs.positive_int(section, (key,)):
+            size = section.get(key)
+            # transformers cannot build a layer of 8192.0.
+            is_usable = type(size) is int and size > 0
+            if size is not None and not is_usable:
                 raise InputError(
-                    f"config.json of {typed} has {excerpt(json.dumps(section[key]))} for {key}.",
+                    f"config.json of {typed} has {excerpt(json.dumps(size))} for {key}.",
                     "Write a whole number above 0, without quotes or a decimal point.",
                 )
 
