@@ -18,7 +18,7 @@ from ovbench.runner.schedule import DEFAULT_REPEATS, budget_s, first_schedule, r
 from ovbench.schema.axes import Traits, case_traits
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.finding import Finding
-from ovbench.schema.model import LANGUAGE_KINDS
+from ovbench.schema.model import LANGUAGE_KINDS, ModelInfo, Recipe
 from ovbench.schema.plan import Plan
 from ovbench.schema.record import Schedule
 
@@ -84,12 +84,16 @@ def forecast(request: RunRequest) -> Forecast:
     def work_for(workload_ids: tuple[str, ...]) -> _Work:
         return _count_work([expansion.workloads[key] for key in workload_ids], repeats)
 
+    size_by_model: dict[tuple[str, Recipe | None], int] = {}
     descriptions = []
     round_s = 0.0
     for name, (case, workload_ids) in zip(names.values(), run.prepared.possible, strict=True):
         work = work_for(workload_ids)
         source = expansion.sources[case.model.source]
-        process_s = _process_s(case, source, work, cores)
+        model_key = (case.model.source, case.model.recipe)
+        if model_key not in size_by_model:
+            size_by_model[model_key] = _streamed_bytes(source, case.model)
+        process_s = _process_s(case, source, size_by_model[model_key], work, cores)
         round_s += _time_in_a_round_s(plan, process_s, trials=repeats * work.workloads)
         identity = {"case": name, "label": case.label, "model": case.model.source}
         descriptions.append({**identity, **case_traits(case), "workloads": work.workloads})
@@ -165,7 +169,14 @@ def _count_work(workloads: Sequence[Workload], repeats: int) -> _Work:
     return work
 
 
-def _process_s(case: Case, source: Source, work: _Work, cores: int) -> float:
+def _streamed_bytes(source: Source, model: ModelInfo) -> int:
+    """Return the size of a language model that runs here, which decides its speed. Any other gives 0."""
+    if not source.runs_in_worker or source.kind not in LANGUAGE_KINDS:
+        return 0
+    return estimated_model(source, model).size_bytes or 0
+
+
+def _process_s(case: Case, source: Source, size_bytes: int, work: _Work, cores: int) -> float:
     """Estimate how long one process takes to start, to load the case and to do this work."""
     if not source.runs_in_worker:
         decode_s = work.decode_steps * _SERVER_DECODE_STEP_S
@@ -174,7 +185,6 @@ def _process_s(case: Case, source: Source, work: _Work, cores: int) -> float:
     if source.kind not in LANGUAGE_KINDS:
         return _START_S + work.calls * _CALL_S
 
-    size_bytes = estimated_model(source, case.model).size_bytes or 0
     if case.threads:
         cores = min(case.threads, cores)
     decode_cores = min(cores, _CORES_THAT_SATURATE_MEMORY)
