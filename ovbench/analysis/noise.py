@@ -25,6 +25,8 @@ from ovbench.schema.trial import Contention
 MOST_SET_ASIDE = 2 / 3
 FREQUENCY_DROP = 0.2
 SPREAD = 0.1
+WIDE_SPREAD = 0.25
+"""The limit where there are only two trials, and for TTFT, which is a single step and scatters more."""
 DRIFT = 0.05
 
 _LEAST_SHARE_TO_SAY = 0.01
@@ -33,6 +35,8 @@ _DRIFT_P_VALUE = 0.01
 _FEWEST_ROUNDS_FOR_DRIFT = 4
 _FEWEST_TRIALS_FOR_SPREAD = 3
 _FEWEST_TOKENS_FOR_SPREAD = 16
+_SHORTEST_TTFT_FOR_SPREAD_MS = 200
+_FEWEST_QUIET_PROCESSES = 2
 # The kinds of disturbance that come in bursts, and so can be set aside.
 _TRANSIENT_KINDS = ("other_cores", "steal_share")
 
@@ -90,7 +94,7 @@ def noisy_machine(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
 def _remaining_disturbances(row: SpeedRow) -> dict[str, float]:
     """Return the worst amount of each kind of disturbance that setting aside has not dealt with.
 
-    Bursts of other work count as dealt with if they hit at most half of the row's processes.
+    Bursts of other work count as dealt with if they hit at most half of the row's processes, and spared two.
     """
     cores = row.host.logical_cores or 1
     # By process, so that a disturbed one is not averaged away by quiet ones.
@@ -103,7 +107,9 @@ def _remaining_disturbances(row: SpeedRow) -> dict[str, float]:
     worst = {}
     for kind, amounts in _amounts_by_kind(process_causes).items():
         # Quiet processes show what to set aside in the others, and any rest widens the confidence interval.
-        is_mostly_quiet = len(amounts) <= len(process_causes) / 2
+        # One quiet process gives no interval, so a disturbed one beside it stays in the figures.
+        quiet_count = len(process_causes) - len(amounts)
+        is_mostly_quiet = quiet_count >= max(len(amounts), _FEWEST_QUIET_PROCESSES)
         is_dealt_with = row.is_cleaned and kind in _TRANSIENT_KINDS and is_mostly_quiet
         if not is_dealt_with:
             worst[kind] = max(amounts)
@@ -176,18 +182,31 @@ def set_aside_in_words(rows: Sequence[SpeedRow]) -> str:
 
 def unstable_timing(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     """Yield findings for trials that scatter, for cases that drift, and for hosts whose CPU clock fell."""
-    spreads = {row["id"]: _spread(row) for row in rows}
-    scattered = [row for row in rows if spreads[row["id"]] > SPREAD]
-    if scattered:
-        prompts = rows_in_words(scattered, lambda row: f"{spreads[row['id']]:.0%}")
-        message = f"{_main_title(rows)} scattered widely between trials: {prompts}."
-        yield UNSTABLE_TIMING.about(scattered, message, spread=max(spreads.values()))
+    yield from _scatter(rows)
     for case_rows in group_rows(rows, "host", "case"):
         if drift := _drift(case_rows):
             message = f"{_main_title(rows)} drifted by {drift:+.0%} over the rounds."
             yield UNSTABLE_TIMING.about(case_rows, message, drift=drift)
     for host_rows in group_rows(rows, "host"):
         yield from _clock_drop(host_rows)
+
+
+def _scatter(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
+    """Yield a finding for each headline figure that scatters. A row is named only for its first."""
+    if not rows:
+        return
+    for key in headlines(rows[0].model_kind):
+        spreads = {row: spread for row in rows if (spread := _excessive_spread(row, key))}
+        if spreads:
+            yield _scatter_finding(key, spreads)
+        rows = [row for row in rows if row not in spreads]
+
+
+def _scatter_finding(key: str, spreads: Mapping[SpeedRow, float]) -> Finding:
+    scattered = list(spreads)
+    prompts = rows_in_words(scattered, lambda row: f"{spreads[row]:.0%}")
+    message = f"{metric_of(key).title} scattered widely between trials: {prompts}."
+    return UNSTABLE_TIMING.about(scattered, message, spread=max(spreads.values()))
 
 
 def _main_title(rows: Sequence[SpeedRow]) -> str:
@@ -203,14 +222,23 @@ def _main_figures(row: SpeedRow) -> Iterator[tuple[int, float]]:
             yield reading.trial.round, figure
 
 
-def _spread(row: SpeedRow) -> float:
-    """Return the standard deviation of the main figure's logarithm, or 0 where the trials show too little."""
-    logs = [math.log(figure) for _, figure in _main_figures(row)]
+def _excessive_spread(row: SpeedRow, key: str) -> float | None:
+    """Return the standard deviation of a figure's logarithm over the trials, if it is past its limit."""
+    logs = [math.log(figure) for reading in row.timed if (figure := reading.figures[key])]
+    if len(logs) < 2 or _is_too_brief_to_judge(row, key):
+        return None
+    is_main = key == main_key(row.model_kind)
+    limit = SPREAD if is_main and len(logs) >= _FEWEST_TRIALS_FOR_SPREAD else WIDE_SPREAD
+    spread = deviation(logs)
+    return spread if spread > limit else None
+
+
+def _is_too_brief_to_judge(row: SpeedRow, key: str) -> bool:
+    """Tell whether a figure covers so little time that one pause of the system would make it scatter."""
+    if key == "ttft_ms":
+        return bool((row[key] or 0) < _SHORTEST_TTFT_FOR_SPREAD_MS)
     # Only the row of a language model has `samples`, and a number of output tokens.
-    is_brief = row.samples and row["output_tokens"] < _FEWEST_TOKENS_FOR_SPREAD
-    if is_brief or len(logs) < _FEWEST_TRIALS_FOR_SPREAD:
-        return 0
-    return deviation(logs)
+    return bool(row.samples and row["output_tokens"] < _FEWEST_TOKENS_FOR_SPREAD)
 
 
 def _drift(case_rows: Sequence[SpeedRow]) -> float | None:

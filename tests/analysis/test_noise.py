@@ -6,6 +6,8 @@ import pytest
 
 from ovbench.analysis.analyse import analyse
 from ovbench.schema.description import Description
+from ovbench.schema.plan import Plan
+from ovbench.schema.record import Schedule
 from ovbench.schema.trial import Contention, Memory, Process
 from ovbench.worker.watch import ContentionWatch, EnergyMeter, MemoryWatch
 from tests.builders import case, generation, on_hosts, stored, workload
@@ -67,6 +69,41 @@ def test_drift_and_scatter(step_ms, marked):
         for number, each in enumerate(step_ms, start=1)
     ]
     assert warnings_of(entries) == [["unstable-timing"] if marked else []]
+
+
+@pytest.mark.parametrize(
+    ("trials", "figure"),
+    [
+        ([(100, 10), (100, 12)], None),
+        ([(100, 10), (100, 18)], "Decode speed"),
+        ([(3400, 10), (3900, 10)], None),
+        ([(3400, 10), (5800, 10)], "Time to first token"),
+        ([(3400, 10), (5800, 18)], "Decode speed"),
+        ([(20, 10), (40, 10)], None),
+    ],
+)
+def test_two_trials_that_are_far_apart_are_named_once(trials, figure):
+    entries = []
+    for number, (ttft_ms, step_ms) in enumerate(trials, start=1):
+        fields = {"round": number, "process_id": str(number)}
+        entries.append((case(), workload(), generation(ttft_ms, step_ms, LONG), fields))
+    findings = analyse(stored(entries)).findings
+    named = [finding.message.partition(" scattered")[0] for finding in findings]
+    assert named == ([figure] if figure else [])
+
+
+@pytest.mark.parametrize(("quiet_processes", "is_marked"), [(1, True), (2, False)])
+def test_a_burst_that_stays_in_the_figures_keeps_its_warning(quiet_processes, is_marked):
+    entries = []
+    for number in range(1, quiet_processes + 2):
+        step_ms, other_cpu_s = (18, 1.9) if number == 1 else (10, 0.05)
+        contention = Contention(**QUIET | {"other_cpu_s": other_cpu_s})
+        fields = {"round": number, "process_id": str(number), "contention": contention}
+        entries.append((case(), workload(), generation(100, step_ms, LONG), fields))
+    plan = Plan(models=["m"], rounds=len(entries))
+    (row,) = analyse(stored(entries, plan=plan, schedule=Schedule(sets_aside=True))).rows
+    assert (row["tpot_ms"] > 11) == is_marked
+    assert ("noisy-machine" in row["warnings"]) == is_marked
 
 
 def test_another_processs_cpu_time_is_seen_and_not_taken_for_ours():
