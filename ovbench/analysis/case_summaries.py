@@ -28,7 +28,7 @@ _RowsByWork = dict[_Work, list[SpeedRow]]
 """The rows of one case. A work has two only where another tool tests prefill and decoding apart."""
 
 
-@dataclass
+@dataclass(eq=False)
 class CaseSummary:
     """One case on one host."""
 
@@ -256,10 +256,15 @@ def _compare_with_baselines(
 ) -> None:
     """Fill in each summary's `baseline`, `is_baseline` and `comparisons`."""
     summaries_by_place = {summary.first.place: summary for summary in summaries}
+    ranked = [summary for summary in summaries if summary.ranked]
+    # A case that ran other work would leave the ranked ones without a speed-up, so it is no default baseline.
+    eligible = ranked if len(ranked) > 1 else summaries
+    eligible_ids = {(summary.first.trials[0].host_id, summary.first.case_id) for summary in eligible}
     rows = []
-    for summary in summaries:
+    for summary in sorted(summaries, key=lambda summary: summary not in eligible):
         rows += summary.side.rows
-    matches = matches_within(replace(analysed, rows=rows), baseline)
+    narrowed = replace(analysed, rows=rows, usual_baselines=analysed.usual_baselines & eligible_ids)
+    matches = matches_within(narrowed, baseline)
     confidence = widened_confidence(len(matches))
     for match in matches:
         base = summaries_by_place[match.a.first.place]

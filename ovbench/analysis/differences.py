@@ -159,6 +159,14 @@ def workload_differences(earlier: Iterable[Workload], later: Iterable[Workload])
     return ", ".join(names) or "their combinations"
 
 
+def settings_never_alike(some: Iterable[Workload], others: Iterable[Workload]) -> list[str]:
+    """Name the settings of which two sets of workloads have no value in common."""
+    values = _values_by_setting(some)
+    other_values = _values_by_setting(others)
+    keys = [key for key in values | other_values if values[key].isdisjoint(other_values[key])]
+    return [key.replace("_", " ") for key in keys]
+
+
 def _values_by_setting(workloads: Iterable[Workload]) -> defaultdict[str, set[str]]:
     """Return the values that each setting takes, with those of formatting and sampling as settings too."""
     values = defaultdict(set)

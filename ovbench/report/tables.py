@@ -79,6 +79,9 @@ def short_heading(key: str) -> str:
     """Head a column in the style of all tables: lower case, and then the unit without brackets."""
     if key in _SHORT_HEADINGS:
         return _SHORT_HEADINGS[key]
+    figure_key, _, end = key.rpartition("_")
+    if end in ("low", "high"):
+        return f"{short_heading(figure_key)} {end}"
     metric = metric_of(key)
     unit = _SHORT_UNITS.get(metric.unit, metric.unit)
     words = metric.title

@@ -258,6 +258,16 @@ def test_what_differed_between_two_folders_is_shown():
         assert expected in messages
 
 
+def test_lengths_that_both_folders_ran_are_not_blamed():
+    def result(lengths, max_new_tokens):
+        asked = [workload(input_tokens=length, max_new_tokens=max_new_tokens) for length in lengths]
+        return analyse(stored([(case(), each, generation()) for each in asked]))
+
+    a, b = result((32, 256, 1024), 16), result((32, 256), 32)
+    with pytest.raises(InputError, match=r"they differ in max new tokens\."):
+        compare([a, b], matches_between(a, b, ("A", "B")), Criteria())
+
+
 def test_folders_with_no_work_in_common_are_refused():
     a, b = (analyse(stored([(case(), workload(text=text), generation())])) for text in ("one", "other"))
     with pytest.raises(InputError, match="nothing alike: they differ in prompt"):

@@ -11,7 +11,7 @@ from ovbench.analysis.selection import select
 from ovbench.report.contents import Report
 from ovbench.report.tables import trial_records
 from ovbench.schema.trial import Failure
-from tests.builders import HOST, case, generation, on_hosts, save, stored
+from tests.builders import HOST, case, generation, on_hosts, save, stored, timed, workload
 from tests.report.samples import FIXED, other_host, quality, speeds, sweep, under_load
 
 
@@ -114,3 +114,11 @@ def test_a_bad_condition_is_refused_with_the_fix(condition, cause, remedy):
     with pytest.raises(ovbench.InputError, match=cause) as refusal:
         select(analyse(sweep()), [condition])
     assert remedy in refusal.value.fix
+
+
+def test_a_result_of_other_work_is_not_the_baseline_of_the_ranked_cases():
+    other_work = stored(timed(case("x"), workload(max_new_tokens=16)))
+    pair = stored([*timed(case("a"), workload(), 50), *timed(case("b"), workload(), 100)])
+    odd, a, b = Report(analyse_together({"odd": other_work, "pair": pair})).summaries
+    assert (odd.ranked, b.baseline) == (False, a)
+    assert b.comparisons["decode_tok_s"].speed_up == pytest.approx(2, rel=0.05)

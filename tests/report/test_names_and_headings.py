@@ -153,3 +153,10 @@ def test_every_entry_of_a_legend_has_a_text():
     one, two = (workload(mode="fixed", max_new_tokens=8, batch=batch) for batch in (1, 2))
     analysed = analyse(stored([*timed(case(), one, cache="warm"), *timed(case(), two)]))
     assert legend_of(chart_of(analysed, "speed_by_batch")) == ["warm cache", "the rest", "95% interval"]
+
+
+def test_the_ends_of_an_interval_have_short_headings():
+    assert [short_heading(key) for key in ("decode_tok_s_low", "ttft_ms_high")] == [
+        "decode tok/s low",
+        "TTFT ms high",
+    ]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.differences import workload_differences
+from ovbench.analysis.differences import settings_never_alike, workload_differences
 from ovbench.analysis.gate import Decision, Gate
 from ovbench.analysis.matching import Match, Side
 from ovbench.analysis.rows import SpeedRow
@@ -109,7 +109,8 @@ def _nothing_alike_error(match: Match) -> InputError:
         )
     a_workloads = [without_names(row.workload) for row in match.a.rows]
     b_workloads = [without_names(row.workload) for row in match.b.rows]
-    differences = workload_differences(a_workloads, b_workloads)
+    never_alike = ", ".join(settings_never_alike(a_workloads, b_workloads))
+    differences = never_alike or workload_differences(a_workloads, b_workloads)
     return InputError(
         f"the two sides ran nothing alike: they differ in {differences}.",
         "Run both with the same options, or give two models to have them run side by side.",

@@ -62,7 +62,9 @@ def compare_sides(
     if any(are_stored):
         stored_side = sides[are_stored.index(True)]
         other_side = sides[are_stored.index(False)]
-        raise InputError(f"{stored_side} is a stored result, but {other_side} is not.", _USAGE)
+        raise InputError(
+            f"{stored_side} is a stored result, but {other_side} is not.", f"Check its path. {_USAGE}"
+        )
     if criteria.baseline:
         raise InputError("--baseline chooses a case of a stored sweep.", "Put the baseline first instead.")
 

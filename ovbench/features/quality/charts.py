@@ -99,10 +99,15 @@ def _scatter_chart(subject: Subject, key: str) -> Chart | None:
     title = _title(points, y_metric)
     conditions = caption(subject.analysed, [point.row for point in points])
     notes = _notes(points, key, left_out=len(all_points) - len(points))
-    legend = [(Line2D([], [], color=COLOURS[0]), "Pareto front: no other case measured better in both")]
+    ordered, front_size = _front_first(points, x_metric, y_metric)
+    legend = []
+    # A front of one point has no line.
+    if front_size > 1:
+        legend.append(
+            (Line2D([], [], color=COLOURS[0]), "Pareto front: no other case measured better in both")
+        )
     figure = new_figure(title, [conditions, notes], _BODY_HEIGHT_IN, legend)
 
-    ordered, front_size = _front_first(points, x_metric, y_metric)
     if len(ordered) <= _MOST_LABELLED_POINTS:
         _draw_points(figure.subplots(), ordered, front_size, x_metric, y_metric)
         return Chart(title, figure)

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from ovbench.analysis.comparison import Comparison
-from ovbench.analysis.statistics import widened_confidence
 from ovbench.features.quality.change import Change
 from ovbench.features.quality.recommendation import (
     SPEED_KEY,
@@ -133,9 +132,7 @@ def _comparisons_with_allowed(recommendation: Recommendation, chosen: Candidate)
     if not chosen.summary:
         yield "Speed and answers were not compared."
         return
-    rival_count = len(recommendation.allowed) - 1
-    # The level is raised so that the comparisons with all rivals hold together.
-    confidence = widened_confidence(max(rival_count, 1))
+    confidence = recommendation.confidence
     tied = recommendation.tied
     tied_rivals = [rival for rival in tied if rival is not chosen]
     # These measured too far behind for a tie, but the timings do not prove that they are slower.

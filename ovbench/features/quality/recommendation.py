@@ -80,6 +80,8 @@ class Recommendation:
     has_reference: bool
     allowed: Sequence[Candidate]
     """The candidates without a fault and with a loss within the limit, the fastest first."""
+    confidence: float
+    """The level at which speeds are compared."""
 
     @property
     def is_timed(self) -> bool:
@@ -93,7 +95,7 @@ class Recommendation:
         fastest, *rivals = self.allowed
         kept = [fastest]
         for rival in rivals:
-            lead = compare_speeds(fastest, rival, widened_confidence(len(rivals)))
+            lead = compare_speeds(fastest, rival, self.confidence)
             if lead is None or lead.verdict != "faster":
                 kept.append(rival)
         return kept
@@ -143,7 +145,10 @@ def recommend(subject: Subject) -> Recommendation | None:
     judged = _rule_out_avoidable_flaws(judged, limit)
     judged_best = judged[candidates.index(best)]
     allowed = fastest_first(_allowed(judged, limit))
-    return Recommendation(judged, limit, judged_best, has_reference, allowed)
+    # The comparisons with all rivals hold together, and none is decided that the table calls inconclusive.
+    rival_count = max(len(allowed) - 1, 1)
+    confidence = max(widened_confidence(rival_count), subject.confidence)
+    return Recommendation(judged, limit, judged_best, has_reference, allowed, confidence)
 
 
 def fastest_first(candidates: Sequence[Candidate]) -> list[Candidate]:

@@ -80,8 +80,8 @@ def _cases_that_fit(summaries: Sequence[CaseSummary], key: str) -> list[CaseSumm
 
 
 def baseline_note(summaries: Sequence[CaseSummary]) -> str:
-    """Say what the speed-ups at the bars refer to. The text is empty if no case has a baseline."""
-    names = {summary.baseline.short_name for summary in summaries if summary.baseline}
+    """Say what the speed-ups at the bars refer to. The text is empty if no case has one."""
+    names = {summary.baseline.short_name for summary in summaries if summary.baseline and summary.comparisons}
     if not names:
         return ""
     if len(names) > 1:

@@ -4,6 +4,7 @@ import json
 import math
 import random
 
+import numpy as np
 import pytest
 
 from ovbench.analysis.analyse import analyse
@@ -221,6 +222,17 @@ def test_the_overview_says_once_what_the_change_is_from():
 def scores_of(*payloads):
     entries = [(variant(name), TEXT, score) for name, score in zip(("fp16", "int8"), payloads, strict=True)]
     return analyse(stored(entries)).of_kind("quality")
+
+
+def test_no_case_is_called_the_fastest_where_the_table_is_undecided():
+    verdicts = set()
+    for int8_tok_s in np.linspace(40, 50, 41):
+        scored = result(noise=0.03, fp16=(50, 0), int8=(int8_tok_s, 0.005), int4=(30, 0.25))
+        verdict = Report(analyse(scored)).summaries[1].comparisons["decode_tok_s"].verdict
+        _, reasons = recommended(scored)
+        assert ("the fastest case" in reasons) == (verdict == "slower")
+        verdicts.add(verdict)
+    assert verdicts >= {"slower", "inconclusive"}
 
 
 def test_the_paired_interval_is_narrow_and_holds_the_truth():
