@@ -68,10 +68,13 @@ class Points:
     """A series' figures, and how noisy they are.
 
     `days` gives the day of each figure. Figures of one day met the same state of the machine, so where there
-    are enough days to tell the noise between them, a day counts as one sample.
+    are enough days to tell the noise between them, a day counts as one sample. The figures at the indexes
+    `left_out` say nothing about the noise.
     """
 
-    def __init__(self, figures: Sequence[float], days: Sequence[int] = ()) -> None:
+    def __init__(
+        self, figures: Sequence[float], days: Sequence[int] = (), left_out: Collection[int] = ()
+    ) -> None:
         self.logs: Logs = np.log(np.asarray(figures, dtype=np.float64))
         # Figures with the same id count as one sample.
         self._sample_ids = np.arange(len(figures))
@@ -82,7 +85,8 @@ class Points:
             daily_medians = [np.median(self.logs[self._sample_ids == day]) for day in distinct_days]
             self._least_noise = max(_robust_noise(np.array(daily_medians)), _LEAST_NOISE)
         # An estimate that needs no levels. `noise` gives a better one once they are known.
-        self.rough_noise = max(_robust_noise(self.logs), self._least_noise)
+        telling_logs = np.delete(self.logs, list(left_out))
+        self.rough_noise = max(_robust_noise(telling_logs), self._least_noise)
         # Few figures often understate the noise, and to drop a sound one makes a false step look sure.
         deviations = _OUTLIER_DEVIATIONS * (1 + _FEW_FIGURES / len(figures))
         self._outlier_distance = deviations * self.rough_noise
@@ -149,7 +153,7 @@ def find_levels(
     """
     if len(figures) < 2 * _SHORTEST_LEVEL:
         return Levels(indexes=[list(range(len(figures)))], steps=[])
-    points = Points(figures, days)
+    points = Points(figures, days, left_out)
     kept = [index for index in points.without_lone_outliers() if index not in left_out]
     logs = points.logs[kept]
     # Level i is kept[edges[i] : edges[i + 1]], so step i lies at edges[i + 1].

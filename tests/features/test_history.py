@@ -238,6 +238,8 @@ def test_levels_are_in_order_and_each_step_is_between_two(figures):
         ([80, 81, *FLAT], [0], [], []),
         ([*FLAT, 80, 81, 80], range(11), [8], [True]),
         ([120, 121, *FLAT], [0], [2], [True]),
+        # Nor does one noisy night hide the step of a short series.
+        ([49.4, 49.1, 31, 48.8, 44.3, 44.5, 44.9], [2], [4], [True]),
     ],
 )
 def test_two_slow_results_are_no_step_if_one_was_noisy(history, tmp_path, speeds, noisy, starts, lasting):

@@ -100,13 +100,31 @@ def _find_all_levels(all_series: Sequence[Series]) -> list[Levels]:
 
 def _lasting_levels(series: Series, p_limit: float) -> Levels:
     """Find the levels of one series, without those that a noisy machine may have made."""
-    left_out: set[int] = set()
+    left_out = _noisy_dips(series)
     while True:
         levels = find_levels(series.values, p_limit, series.days, left_out)
         doubtful = _doubtful_indexes(series, levels)
         if not doubtful:
             return levels
         left_out.update(doubtful)
+
+
+def _noisy_dips(series: Series) -> set[int]:
+    """Return the noisy results that are slower than both their neighbours, which were not noisy.
+
+    In a short series, one of them would raise the estimate of the noise enough to hide itself and a step.
+    """
+    if not series.metric.headline:
+        return set()
+    sign = 1 if series.metric.better == "higher" else -1
+    merits = [sign * value for value in series.values]
+    are_noisy = [bool(measurement.noise) for measurement in series.measurements]
+    dips = set()
+    for index in range(1, len(merits) - 1):
+        is_lone = are_noisy[index] and not are_noisy[index - 1] and not are_noisy[index + 1]
+        if is_lone and merits[index] < min(merits[index - 1], merits[index + 1]):
+            dips.add(index)
+    return dips
 
 
 def _doubtful_indexes(series: Series, levels: Levels) -> list[int]:
