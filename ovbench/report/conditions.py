@@ -134,6 +134,10 @@ def _precision(rows: Sequence[Row]) -> str:
     for key, noun in (("inference_precision", "arithmetic"), ("kv_precision", "KV cache")):
         if precisions := _distinct_values(rows, key):
             facts.append(f"{' or '.join(precisions)} {noun}")
+    # Only a backend that was asked for is news.
+    asked_attentions = {row.case.properties.get("ATTENTION_BACKEND") for row in rows}
+    if len(asked_attentions) == 1 and (attention := asked_attentions.pop()):
+        facts.append(f"{attention} attention")
     text = ", ".join(facts)
     if facts and _mixes_local_and_server(rows):
         text += " in OpenVINO"

@@ -447,6 +447,7 @@ def _server_notes(summaries: Sequence[CaseSummary]) -> Iterator[str]:
     if timed_by_client:
         names = joined_names(timed_by_client, most=None)
         yield f"The client's clock timed {names}, so HTTP and the server's queue and tokenizer are in it."
+        yield "A server's speed also rests on how it was built and started, which ovbench does not see."
 
 
 def _default_notes(summaries: Sequence[CaseSummary]) -> Iterator[str]:

@@ -119,7 +119,7 @@ def test_every_chart_comes_in_three_formats(merged):
         (quality(with_speed=False), ["## Quality", "| m int4 | int4 | 80 | 26.00 |"]),
         (
             under_load(),
-            ["## Under load", "| 4 users | 100 | 0 | 0 | 5 | 10 | 40.00 | 400 | 40.00 | 100% met |"],
+            ["## Under load", "| 4 users | 100 | 0 | 0 | 5 | 10 | 40.00 | 400 | 40.00 | met (100%) |"],
         ),
     ],
     ids=["both", "quality", "load"],

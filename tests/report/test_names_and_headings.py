@@ -68,6 +68,12 @@ def test_the_clients_clock_is_in_the_legend_and_the_caption_and_in_no_name():
     assert "client clock for llama" in caption(report.analysed)
 
 
+def test_a_caption_names_the_attention_backend_that_was_asked_for():
+    asked = case(properties={"ATTENTION_BACKEND": "SDPA"})
+    assert "SDPA attention" in caption(analyse(stored(timed(asked, FIXED))))
+    assert "attention" not in caption(analyse(stored(timed(case(), FIXED))))
+
+
 def test_chosen_columns_are_headed_like_the_usual_ones():
     keys = ["input_tokens", "peak_rss_mb", "load_s", "valid_share", "threads", "lora", "kv_cache_tokens"]
     assert [short_heading(key) for key in keys] == [

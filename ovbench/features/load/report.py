@@ -136,7 +136,7 @@ def _slo_cell(row: LoadRow) -> str:
     # Rounded down, so that a level that just missed does not show the share that it needed.
     percent = int(100 * row["slo_attainment"] + 1e-9)
     verdict = "met" if row["meets_slo"] else "missed"
-    return f"{percent}% {verdict}"
+    return f"{verdict} ({percent}%)"
 
 
 def load_legend(analysed: Analysed) -> str:

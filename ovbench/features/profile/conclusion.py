@@ -21,6 +21,7 @@ from ovbench.schema.operators import StepKind
 Namer = Callable[[Profile], str]
 # Of nine shares, the largest is always above this.
 _LEAST_NAMED_SHARE = 0.1
+_MOST_OF_A_DIFFERENCE = 0.5
 _STEP_NAMES: dict[StepKind, str] = {"decode": "A decode step", "prefill": "The prefill"}
 _SHARE_WORDS: dict[Share, str] = {
     "mlp": "the MLP",
@@ -119,7 +120,9 @@ def _reason(changes: Sequence[Change]) -> str:
     opposing = [change for change in clear if change not in explaining]
     reason = ", and no group clearly explains that"
     if explaining:
-        reason = f": the difference is in {joined_names(map(_change_in_words, explaining))}"
+        explained_share = sum(change.ms for change in explaining) / whole_ms
+        subject = "the difference" if explained_share >= _MOST_OF_A_DIFFERENCE else "part of the difference"
+        reason = f": {subject} is in {joined_names(map(_change_in_words, explaining))}"
         if not largest.is_clear and largest.ms * whole_ms > 0:
             reason += f", and perhaps more in {_change_in_words(largest)}"
     if opposing:

@@ -35,7 +35,7 @@ FORCED_LENGTH = Code(
     cause="Fixed mode went on after the model had ended its answer. What follows the end token is made up "
     "and may repeat. The timings hold, except for speculative decoding, where this is a warning unless eos "
     "mode ran too.",
-    cure="Judge the text by the eos rows, or run with `--mode eos`.",
+    cure="Judge the text in eos mode, which runs by default and with `--mode eos`.",
 )
 GREEDY_LOOP = Code(
     "greedy-loop",

@@ -105,8 +105,8 @@ def test_each_case_has_its_own_curve_and_rounds_are_pooled():
         (1, 1, 1),
     ]
     assert [(each["case"], each["within SLO"]) for each in cells(result)] == [
-        ("m", "66% missed"),
-        ("other", "100% met"),
+        ("m", "missed (66%)"),
+        ("other", "met (100%)"),
     ]
 
 

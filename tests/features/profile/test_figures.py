@@ -1,6 +1,7 @@
 """The figures, sentences and files of a profile, from times that are known."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -10,6 +11,7 @@ from ovbench.analysis.analyse import analyse
 from ovbench.cli.main import main
 from ovbench.features.profile.analysis import SHARES, profiles_of
 from ovbench.features.profile.changes import compared_profiles
+from ovbench.features.profile.conclusion import _reason
 from ovbench.schema.trial import Failure
 from tests.builders import case, save, stored, timed, workload
 from tests.features.profile.profiles import DECODE_MS, IDS, profiled, report_of, stored_profile
@@ -91,6 +93,19 @@ def test_an_interval_is_students_for_the_paired_rounds():
     ]
     largest = compared.changes("prefill")[0]
     assert (largest.low_ms, largest.high_ms) == pytest.approx(tuple(ttest_rel(b, a).confidence_interval()))
+
+
+def test_a_clear_group_that_explains_little_is_not_called_the_difference():
+    def clear(share, ms):
+        return SimpleNamespace(
+            share=share, ms=ms, low_ms=ms - 0.1, high_ms=ms + 0.1, half_width_ms=0.1, is_clear=True
+        )
+
+    unclear = SimpleNamespace(share="other", ms=0.5, half_width_ms=2, is_clear=False)
+    assert _reason([clear("mlp", 0.65), unclear]).startswith(": the difference is in the MLP")
+    assert _reason([clear("mlp", 0.65), unclear, unclear]).startswith(
+        ": part of the difference is in the MLP"
+    )
 
 
 def test_like_cases_seldom_get_a_group_blamed():
