@@ -138,7 +138,7 @@ def test_a_workbook_is_measured_unpacked(refusal, tmp_path):
         ("load m --concurrency MANY --max-new-tokens MANY", "the limit is 1,000,000"),
         ("load m --kv-cache-tokens MANY --max-batched-tokens MANY", "the limit is 20,000"),
         ("llm-bench -m m -t text_gen_chat --chat_iter 2000000000", "1 to 10,000"),
-        ("llm-bench -m m -bs 2000000000", "--batch is --batch_size, and --beams is --num_beams"),
+        ("llm-bench -m m -bs 2000000000", "Lower --batch_size or --num_beams"),
     ],
 )
 def test_options(refusal, words, limit):

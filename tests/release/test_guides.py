@@ -9,14 +9,18 @@ A guide's fenced blocks are taken in their order, in a folder of its own:
     ```text keeps="a phrase"   The block before must also still print this phrase.
 """
 
+import contextlib
 import re
 import shlex
+import threading
 from pathlib import Path
 
 import pytest
 
 from ovbench.cli.main import main
-from ovbench.worker import launch, supervisor
+from ovbench.pipelines.genai.loading import recording_settings
+from ovbench.pipelines.text import batching, llm
+from ovbench.worker import launch
 from tests.features.doctor.damage import copy_of, set_eos
 from tests.features.llm_bench.reports import csv_text, one_run
 from tests.features.nights import save_night
@@ -72,8 +76,17 @@ def _readers_folder(tiny_ir, tmp_path, monkeypatch):
 @pytest.fixture
 def _workers_in_threads(monkeypatch):
     """They use the real runtime, and save the second in which a process would import it."""
-    monkeypatch.setattr(launch, "_SPARE_WORKERS", 0)
-    monkeypatch.setattr(supervisor, "launch", lambda runtime, python=None: launch_in_process(runtime))
+    monkeypatch.setattr(launch, "_start", lambda runtime, python: launch_in_process(runtime))
+    one_at_a_time = threading.Lock()
+
+    @contextlib.contextmanager
+    def recording_alone():
+        # Loading redirects the process's stdout, which threads share.
+        with one_at_a_time, recording_settings() as settings:
+            yield settings
+
+    for module in (llm, batching):
+        monkeypatch.setattr(module, "recording_settings", recording_alone)
 
 
 def with_stand_ins(source, stand_ins):

@@ -109,8 +109,9 @@ def test_llama_bench_is_paired_by_depth_and_not_by_the_sum(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "weights"), [("qwen3_next", "fp32"), ("llava", "int8")])
 def test_a_cached_context_leaves_the_text_as_it_is(session_cache, tmp_path, family, weights):
-    values = {"weights": weights, "kv_precision": "f32", "prefix_cache": [False, True]}
-    results = run(tmp_path, tiny_family(session_cache, family), **values)
+    at_f32 = {"kv_precision": "f32", "set": {"INFERENCE_PRECISION_HINT": "f32"}}
+    model = tiny_family(session_cache, family)
+    results = run(tmp_path, model, weights=weights, prefix_cache=[False, True], **at_f32)
     assert [row["cached_depth"] for row in results.rows] == [None, None, 0, 70]
     payloads = measured_payloads(tmp_path)
     outputs = {(payload["input_tokens"], *payload["outputs"][0]["token_ids"]) for payload in payloads}
