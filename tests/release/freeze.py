@@ -45,10 +45,13 @@ DYNAMIC_QUANTIZATION_GROUP_SIZE = 0
 threads = 1
 """
 _CHOICES = '{"context": "Ice is", "choices": ["frozen water", "hot sand"], "answer": 0}\n'
+_TURNS = [("user", "Name a river."), ("assistant", "The Elbe."), ("user", "And another?")]
+_TALK = {"messages": [{"role": role, "content": text} for role, text in _TURNS], "replay": True}
 _FILES = {
     "plan.toml": _PLAN,
     "choices.jsonl": _CHOICES,
     "schema.json": '{"enum": [1, 2]}\n',
+    "talk.jsonl": json.dumps(_TALK) + "\n",
     "trace.jsonl": '{"timestamp": 0, "input_length": 24, "output_length": 3, "hash_ids": [7]}\n' * 2,
 }
 _ONCE = ["--rounds", "1", "--repeats", "1"]
@@ -60,6 +63,8 @@ COMMANDS = {
     "load": ["load", "model", *_BRIEF, "--concurrency", "2", "--requests", "4", "--slo", "ttft=10s"],
     "trace": ["load", "model", "--trace", "trace.jsonl"],
     "schema": ["run", "model", *_BRIEF, "--json-schema", "none,schema.json", *_ONCE],
+    "replay": ["run", "model", "--prompts", "talk.jsonl", "--max-new-tokens", "4", *_ONCE],
+    "profile": ["profile", "model", "--input-tokens", "16", "--threads", "1,2", "--rounds", "2"],
     "embedding": ["run", "sentence-transformers/all-MiniLM-L6-v2", "-p", "Name a river.", *_ONCE],
     "reranking": ["run", "cross-encoder/ms-marco-MiniLM-L6-v2", *_ONCE],
     "speech": ["run", "openai/whisper-tiny", *_ONCE],

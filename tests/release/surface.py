@@ -54,6 +54,8 @@ def printed(model, scratch):
             ["report", FROZEN / "2" / name, "--out", scratch / name]
             for name in ("embedding", "reranking", "speech")
         ),
+        ["report", FROZEN / "3" / "profile", "--out", scratch / "profile"],
+        ["list", results],
         ["doctor", model],
         ["export", model],
         ["devices"],

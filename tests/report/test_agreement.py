@@ -60,7 +60,8 @@ def numbers_in(value):
 def known_figures(report):
     """Gather the figures of all rows, and those of every comparison that the report may make."""
     figures = numbers_in([row.values for row in report.analysed.all_rows])
-    figures += numbers_in(report.as_json("").get("tuning"))
+    printed = report.as_json("")
+    figures += numbers_in([printed.get(table) for table in ("tuning", "operators", "changes")])
     scored = [row for row in report.analysed.of_kind("quality") if row["perplexity"]]
     changes = [change_from(a, b) for a in scored for b in scored] + list(map(change_from_reference, scored))
     for change in filter(None, changes):
