@@ -121,7 +121,9 @@ def _play(harm: Harm, blow: Blow, whole: Outcome) -> Survived | None:
 
     before, out = Finished.of(stage), stage.folder / OUT
     resume = ("--resume",) if (out / RUN_FILE).exists() else ()
-    again = stage.start(*stage.words, *resume, report=(out / "plots").exists())
+    # A report begins with the list of its files, or with the draft of that list.
+    report_was_begun = any(out.glob("*.ovbench-report*"))
+    again = stage.start(*stage.words, *resume, report=report_was_begun)
     again.finish()
     promises.no_process_is_left(stage)
     promises.nothing_is_lost(stage, before)

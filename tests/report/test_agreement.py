@@ -4,6 +4,7 @@ import dataclasses
 import json
 import random
 import re
+from collections import Counter
 import statistics
 
 import pytest
@@ -57,11 +58,20 @@ def numbers_in(value):
     return [value] if is_number(value) else []
 
 
+def step_times(operators):
+    """Add up a profile's groups, for each row and phase."""
+    totals = Counter()
+    for group in operators:
+        totals[group["row"], group["phase"]] += group["ms"]
+    return list(totals.values())
+
+
 def known_figures(report):
     """Gather the figures of all rows, and those of every comparison that the report may make."""
     figures = numbers_in([row.values for row in report.analysed.all_rows])
     printed = report.as_json("")
     figures += numbers_in([printed.get(table) for table in ("tuning", "operators", "changes")])
+    figures += step_times(printed.get("operators", []))
     scored = [row for row in report.analysed.of_kind("quality") if row["perplexity"]]
     changes = [change_from(a, b) for a in scored for b in scored] + list(map(change_from_reference, scored))
     for change in filter(None, changes):
