@@ -4,8 +4,8 @@ import dataclasses
 import json
 import random
 import re
-from collections import Counter
 import statistics
+from collections import Counter
 
 import pytest
 
