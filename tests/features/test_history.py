@@ -147,7 +147,8 @@ def test_a_step_in_perplexity_names_a_new_tokenizer(history, tmp_path):
 
 def test_damaged_folders_are_named_copies_count_once_and_every_format_opens(history, tmp_path):
     shutil.copytree(ROOT / "tests/release/frozen", tmp_path / "frozen")
-    frozen = len(list(tmp_path.rglob("run.json")))
+    # history does not follow profiles.
+    frozen = sum(record.parent.name != "profile" for record in tmp_path.rglob("run.json"))
     history(speeds=FLAT)
     shutil.copytree(tmp_path / "night-00", tmp_path / "copy")
     (tmp_path / "night-01/run.json").write_text("{")
